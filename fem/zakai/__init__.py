@@ -1,0 +1,38 @@
+"""Filtering, smoothing and conditioning of diffusions by finite elements."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Public names by module. They load on first use, so that `zakai --help` need not wait for PETSc.
+_PUBLIC = {
+    "errors": "InputError Refusal",
+    "descriptions.domain": "Box Mesh Polygon",
+    "descriptions.field": "By",
+    "descriptions.model": "Chain Diffusion Point",
+    "descriptions.observations": "Path Samples",
+    "descriptions.solver": "Solver",
+    "methods.filtering": "filter smooth",
+    "methods.results": "Law Posterior",
+}
+_HOME = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'zakai' has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"zakai.{_HOME[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("dolfinx", "basix", "ufl", "petsc4py", "slepc4py", "mpi4py"):
+            raise
+        raise ModuleNotFoundError(
+            f"zakai needs {error.name}, which pip does not install. Get DOLFINx and its stack with "
+            "`conda install -c conda-forge fenics-dolfinx=0.11 mpich slepc4py python-gmsh`, or from environment.yml."
+        ) from None
+
+
+def __dir__() -> list[str]:
+    return __all__

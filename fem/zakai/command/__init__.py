@@ -1,0 +1,1 @@
+"""The `zakai` command: case file in, result folder out."""

@@ -1,0 +1,1 @@
+"""Immutable, validated descriptions of a domain, a model and its data."""

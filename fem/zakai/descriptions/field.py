@@ -1,0 +1,190 @@
+"""Fields: functions of the state, given as numbers, formulas, callables or UFL, alone or in lists."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.formula import Formula
+from zakai.errors import InputError, suggest
+
+AXES = "xyz"
+Values = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class By:
+    """A value chosen row by row from a column of labels: `By("class", {"A": 2.0, "B": "error_b"})`."""
+
+    column: str
+    values: Mapping[str, Any]
+
+
+class Field:
+    """A scalar, vector or matrix function of the points x, of shape (d, n), and of named values.
+
+    A callable takes x first, and then by name whichever of `t`, the parameters and the columns it wants.
+    `label` names the field in messages; `names` are the values that it needs, and `axes` the coordinates.
+    """
+
+    def __init__(self, source: Any, label: str) -> None:
+        self.label, self.source = label, source.source if isinstance(source, Field) else source
+        self.names: set[str] = set()
+        self.axes: set[str] = set()
+        self.labels: set[str] = set()  # the columns that hold labels, not numbers
+        self.formulas: list[Formula] = []
+        self._optional: set[str] = set()
+        self._opaque: set[str] = set()  # names whose use cannot be inspected
+        try:
+            self._evaluate = self._build(self.source, 0)
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from None
+
+    def __repr__(self) -> str:
+        return repr(self.source)
+
+    def require(self, known: Iterable[str], dimension: int) -> None:
+        """Refuse any name but the known ones, `t` and the domain's axes."""
+        known = {*known, "t", *AXES[:dimension]}
+        for name in sorted((self.names | self.axes) - known - self._optional):
+            raise InputError(f"{self.label}: unknown name '{name}'; {suggest(name, known)}")
+
+    def thresholds(self, name: str, constants: Values) -> list[float]:
+        """The known jumps in `t` or along an axis."""
+        return [root for formula in self.formulas for root in formula.thresholds(name, constants)]
+
+    def varies(self, constants: Values) -> bool:
+        """Whether the field changes with time between its thresholds."""
+        return "t" in self._opaque or not all(formula.steps_in("t", constants) for formula in self.formulas)
+
+    def __call__(self, x: np.ndarray, values: Values, states: int = 0, allow: float | None = None) -> np.ndarray:
+        """A scalar field, in a shape that broadcasts against (n,); values of shape (rows, 1) give rows.
+
+        On a chain of `states` states a list holds one value a state. `allow` admits one infinity.
+        """
+        result = self._evaluate(x, values)
+        if isinstance(result, list):
+            if len(result) != max(states, 1) or any(isinstance(entry, list) for entry in result):
+                wanted = f"one formula, or one value for each of the {states} states" if states else "one formula"
+                raise InputError(f"{self.label}: expected {wanted}, got a list of {len(result)}")
+            if states and all(np.ndim(entry) == 0 for entry in result):
+                result = np.array(result)[x[0].astype(int)]
+            else:
+                result = np.select([x[0] == i for i in range(states)], result) if states else result[0]
+        return self._finite(np.asarray(result, dtype=float), x, values, allow)
+
+    def tensor(self, x: np.ndarray, values: Values) -> np.ndarray:
+        """The field with the points on its last axis: of shape (n,), (d, n) or (d, p, n)."""
+
+        def spread(entry: Any) -> Any:
+            return [spread(e) for e in entry] if isinstance(entry, list) else np.broadcast_to(entry, x.shape[1:])
+
+        result = self._evaluate(x, values)
+        try:
+            result = np.array(spread(result), dtype=float)
+        except ValueError:
+            raise InputError(f"{self.label}: its entries differ in length; give rows of equal length") from None
+        return self._finite(result, x, values, None)
+
+    def _finite(self, result: np.ndarray, x: np.ndarray, values: Values, allow: float | None) -> np.ndarray:
+        good = np.isfinite(result)
+        if not good.all() and not (good := good | (result == allow)).all():
+            index = tuple(np.argwhere(~good)[0])
+            place = [f"{a} = {c:.6g}" for a, c in zip(AXES, x[:, index[-1]])] if self.axes and index else []
+            if "t" in values and self.names:
+                place.append(f"t = {np.ravel(values['t'])[index[0] if np.ndim(values['t']) and index else 0]:.10g}")
+            raise InputError(
+                f"{self.label}: {str(self.source)[:80]} is {result[index]}{' at ' * bool(place)}{', '.join(place)}; "
+                "it must be finite all over the domain"
+            )
+        return result
+
+    def _build(self, source: Any, depth: int) -> Callable[[np.ndarray, Values], Any]:
+        if isinstance(source, np.ndarray | np.generic):
+            source = source.tolist()
+        if isinstance(source, Real) and not isinstance(source, bool):
+            return lambda x, values: np.float64(source)
+        if isinstance(source, str):
+            formula = Formula(source)
+            self.formulas.append(formula)
+            self.names |= formula.names - set(AXES)
+            self.axes |= formula.names & set(AXES)
+            return lambda x, values: formula({**values, **dict(zip(AXES, x))})
+        if isinstance(source, list | tuple) and source and depth < 2:
+            entries = [self._build(entry, depth + 1) for entry in source]
+            return lambda x, values: [entry(x, values) for entry in entries]
+        if isinstance(source, By):
+            return self._lookup(source)
+        if hasattr(source, "ufl_shape"):
+            from zakai.descriptions.ufl_field import as_callable
+
+            source = as_callable(source)
+        if callable(source):
+            return self._wrap(source)
+        raise InputError(f"expected a number, a formula or a list of them, got {str(source)[:80]!r}")
+
+    def _lookup(self, by: By) -> Callable[[np.ndarray, Values], Any]:
+        choices = {str(label).casefold(): self._build(value, 2) for label, value in by.values.items()}
+        self.names.add(by.column)
+        self.labels.add(by.column)
+
+        def choose(x: np.ndarray, values: Values) -> Any:
+            labels = np.char.lower(np.asarray(values[by.column]).astype(str))
+            for label in sorted(set(labels.ravel()) - set(choices)):
+                raise InputError(f"{self.label}: column '{by.column}' holds '{label}', which has no value; give it one")
+            return np.select([labels == label for label in choices], [c(x, values) for c in choices.values()])
+
+        return choose
+
+    def _wrap(self, function: Callable[..., Any]) -> Callable[[np.ndarray, Values], Any]:
+        named = [] if isinstance(function, np.ufunc) else list(inspect.signature(function).parameters.values())[1:]
+        names = {p.name for p in named if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.names |= names
+        self._opaque |= names
+        self._optional |= {p.name for p in named if p.default is not p.empty}
+        self.axes.add("x")
+
+        def call(x: np.ndarray, values: Values) -> Any:
+            count = x.shape[1]
+            # With ten points or more, an axis of points cannot be mistaken for an axis of components.
+            points = np.pad(x, ((0, 0), (0, 10 - count)), "edge") if 0 < count < 10 else x
+
+            def nest(entry: Any) -> Any:
+                if isinstance(entry, list | tuple):
+                    return [nest(e) for e in entry]
+                entry = np.asarray(entry, dtype=float)
+                by_row = any(np.ndim(values.get(name)) == 2 for name in names)
+                if entry.ndim == 0 or (entry.ndim <= 1 + by_row and entry.shape[-1] in (points.shape[1], by_row)):
+                    return entry[..., :count] if entry.ndim else entry
+                return [nest(e) for e in entry]
+
+            with np.errstate(all="ignore"):
+                return nest(function(points, **{name: values[name] for name in names if name in values}))
+
+        return call
+
+
+def number(value: Any, label: str, positive: bool = False) -> float:
+    """A finite number, or an error that names it."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e308:
+        raise InputError(f"{label}: expected a finite number, got {value!r}")
+    if positive and value <= 0:
+        raise InputError(f"{label}: expected a positive number, got {value!r}")
+    return float(value)
+
+
+def numbers(values: Any, label: str, finite: bool = True) -> np.ndarray:
+    """A read-only copy of an array of numbers, or an error that names it."""
+    try:
+        array = np.array(values, dtype=float)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{label}: expected numbers, in rows of equal length, got {str(values)[:80]}") from None
+    if np.isinf(array).any() or (finite and np.isnan(array).any()):
+        raise InputError(f"{label}: expected finite numbers, got {array[~np.isfinite(array)][0]}")
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,176 @@
+"""Formulas: arithmetic in Python's syntax, read into a tree and evaluated with NumPy, never run as code."""
+
+import ast
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from zakai.errors import InputError, suggest
+
+MAX_LENGTH, MAX_DEPTH = 20_000, 300
+Term = Callable[[Mapping[str, Any]], Any]
+
+
+def _erf(x: Any) -> Any:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    return base * base * base if np.ndim(exponent) == 0 and exponent == 3 else base**exponent
+
+
+# Name -> function and number of arguments; None is two or more.
+FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
+    **{name: (getattr(np, name), 1) for name in ("exp", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "abs": (np.abs, 1),
+    "erf": (_erf, 1),
+    "min": (lambda *terms: reduce(np.minimum, terms), None),
+    "max": (lambda *terms: reduce(np.maximum, terms), None),
+    "where": (np.where, 3),
+}
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Mod: np.mod,
+    ast.Pow: _power,
+    ast.USub: np.negative,
+    ast.UAdd: np.positive,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Not: np.logical_not,
+    ast.And: np.logical_and,
+    ast.Or: np.logical_or,
+}
+
+
+class Formula:
+    """A parsed formula. `names` are its variables; calling it with their values broadcasts."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"the formula has {len(text)} characters; the limit is {MAX_LENGTH}")
+        self.text = text
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._tree = ast.parse(" ".join(text.replace("^", "**").split()), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise InputError(f"cannot read the formula {text[:80]!r}; write it like '2*x - sin(y)**2'") from None
+        self._term = self._build(self._tree, 0)
+        self.names = _variables(self._tree)
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        with np.errstate(all="ignore"):
+            return self._term(values)
+
+    def thresholds(self, name: str, values: Mapping[str, float]) -> list[float]:
+        """Where the formula jumps in the variable `name`: the c of each `name < c`, given the constants."""
+        found = (self._root(left, right, name, values) for _, left, right in self._comparisons())
+        return [root for root in found if root is not None]
+
+    def steps_in(self, name: str, values: Mapping[str, float]) -> bool:
+        """Whether the formula is constant in `name` between its thresholds."""
+        inside = {
+            id(node)
+            for _, left, right in self._comparisons()
+            if self._root(left, right, name, values) is not None
+            for side in (left, right)
+            for node in ast.walk(side)
+        }
+        return all(id(n) in inside for n in ast.walk(self._tree) if isinstance(n, ast.Name) and n.id == name)
+
+    def jumps_in(self, names: set[str]) -> bool:
+        """Whether a comparison or a remainder involves any of these variables."""
+        sharp = (n for n in ast.walk(self._tree) if isinstance(getattr(n, "op", n), ast.Compare | ast.Mod))
+        return any(_variables(node) & names for node in sharp)
+
+    def _comparisons(self) -> Iterator[tuple[ast.Compare, ast.expr, ast.expr]]:
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Compare):
+                yield from ((node, a, b) for a, b in zip([node.left, *node.comparators], node.comparators))
+
+    def _root(self, left: ast.expr, right: ast.expr, name: str, values: Mapping[str, float]) -> float | None:
+        """The value of `name` at which the sides meet, if their difference is affine in it alone."""
+        difference = ast.BinOp(left, ast.Sub(), right)
+        if _variables(difference) - set(values) != {name} or not _affine(difference, name):
+            return None
+        term = self._build(difference, -1)
+        with np.errstate(all="ignore"):
+            root = np.float64(0)
+            for _ in range(2):  # the second pass removes the first one's rounding
+                step = max(1.0, abs(root))
+                here, there = (term({**values, name: at}) for at in (root, root + step))
+                root -= here * step / ((there - here) or np.sign(here) * step)
+        return float(root) if np.isfinite(root) else None
+
+    def _build(self, node: ast.AST, depth: int) -> Term:
+        if depth > MAX_DEPTH:
+            raise InputError(f"the formula {self.text[:80]!r} nests deeper than {MAX_DEPTH}; simplify it")
+
+        def apply(function: Callable[..., Any], *operands: ast.AST) -> Term:
+            terms = [self._build(operand, depth + 1) for operand in operands]
+            return lambda values: function(*[term(values) for term in terms])
+
+        match node:
+            case ast.Constant(value=int() | float() as value) if abs(value) < 1e308:
+                number = np.float64(value)
+                return lambda values: number
+            case ast.Name(id="pi" | "inf" as name):
+                number = np.float64(name.replace("pi", repr(np.pi)))
+                return lambda values: number
+            case ast.Name(id=name):
+                return lambda values: np.asarray(values[name], dtype=float)
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return apply(OPERATORS[type(op)], left, right)
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return apply(lambda a: 1.0 * OPERATORS[type(op)](a), operand)
+            case ast.BoolOp(op, operands):
+                return apply(lambda *terms: 1.0 * reduce(OPERATORS[type(op)], terms), *operands)
+            case ast.Compare(left, ops, rest) if all(type(op) in OPERATORS for op in ops):
+
+                def compare(*sides: Any) -> Any:
+                    truths = (OPERATORS[type(op)](a, b) for op, a, b in zip(ops, sides, sides[1:]))
+                    return 1.0 * reduce(np.logical_and, truths)
+
+                return apply(compare, left, *rest)
+            case ast.Call(ast.Name(id=name), arguments, []):
+                if name not in FUNCTIONS:
+                    raise InputError(f"unknown function '{name}' in {self.text[:80]!r}; {suggest(name, FUNCTIONS)}")
+                function, count = FUNCTIONS[name]
+                if len(arguments) != count if count else len(arguments) < 2:
+                    raise InputError(f"'{name}' takes {count or '2 or more'} argument(s) in {self.text[:80]!r}")
+                return apply(function, *arguments)
+        raise InputError(
+            f"{self.text[:80]!r} is not plain arithmetic; use numbers, names, + - * / ** %, comparisons "
+            f"and {' '.join(FUNCTIONS)}"
+        )
+
+
+def _variables(tree: ast.AST) -> frozenset[str]:
+    called = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    return frozenset(n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and id(n) not in called) - {"pi", "inf"}
+
+
+def _affine(node: ast.AST, name: str) -> bool:
+    if name not in _variables(node) or isinstance(node, ast.Name):
+        return True
+    match node:
+        case ast.UnaryOp(ast.USub() | ast.UAdd(), operand):
+            return _affine(operand, name)
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right):
+            return _affine(left, name) and _affine(right, name)
+        case ast.BinOp(left, ast.Mult() | ast.Div(), right) if name not in _variables(right):
+            return _affine(left, name)
+        case ast.BinOp(left, ast.Mult(), right) if name not in _variables(left):
+            return _affine(right, name)
+    return False

@@ -1,0 +1,196 @@
+"""Models of the hidden state: Itô diffusions and finite Markov chains."""
+
+from __future__ import annotations
+
+import copy
+import keyword
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from zakai.descriptions.domain import Box, Domain, as_domain
+from zakai.descriptions.field import AXES, Field, Values, number, numbers
+from zakai.errors import InputError, suggest
+
+BOUNDARIES = ("open", "reflecting", "absorbing", "periodic")
+
+
+@dataclass(frozen=True)
+class Point:
+    """The law that sits at one point, or on one state of a chain."""
+
+    at: Sequence[float] | float
+
+
+class Model:
+    """What diffusions and chains share. `coefficients` are the fields of the generator; `states` is 0 off a chain."""
+
+    dimension: int
+    states: int
+    coefficients: tuple[Field, ...]
+    prior: Field | Point
+
+    def __init__(self, prior: Any, start: float | None, parameters: Values | None, jumps: Sequence[float]) -> None:
+        self.start = None if start is None else number(start, "start")
+        self.jumps = numbers(jumps, "jumps").ravel()
+        self.parameters = _parameters(parameters or {})
+        self.prior = self.law(prior, "prior")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise AttributeError(f"a model is immutable; use replace() to change '{name}'")
+        super().__setattr__(name, value)
+
+    def law(self, source: Any, label: str) -> Field | Point:
+        """A point of the state space, or a density up to a constant."""
+        if not isinstance(source, Point):
+            density = Field(1.0 if source is None else source, label)
+            density.require(self.parameters, self.dimension)
+            return density
+        at = numbers(source.at, f"{label}: point").ravel()
+        if len(at) != self.dimension:
+            raise InputError(f"{label}: the point has {len(at)} coordinates, but the state has {self.dimension}")
+        if self.states and not (at[0] == int(at[0]) and 0 <= at[0] < self.states):
+            raise InputError(f"{label}: the point {at[0]:g} is not one of the states 0 to {self.states - 1}")
+        return Point(tuple(at.tolist()))
+
+    def replace(self, *, prior: Any = None, start: float | None = None, parameters: Values | None = None) -> Self:
+        """The same model with another prior or start, or with some parameters changed."""
+        other = copy.copy(self)
+        for name in set(parameters or {}) - set(self.parameters):
+            raise InputError(f"unknown parameter '{name}'; {suggest(name, self.parameters)}")
+        vars(other).update(
+            prior=self.prior if prior is None else self.law(prior, "prior"),
+            start=self.start if start is None else number(start, "start"),
+            parameters=_parameters({**self.parameters, **(parameters or {})}),
+        )
+        return other
+
+
+class Diffusion(Model):
+    """The Itô diffusion dX = drift dt + sigma dB on a domain, with law `prior` at time `start`.
+
+    `drift` has one entry an axis. `sigma` is one entry, a diagonal or a d×p matrix. `boundary` is one of
+    open, reflecting, absorbing and periodic, or a mapping to them from the mesh's tags or the box's sides
+    (`x_min`, `x_max`, or `x` for both), with `default` for the rest. A callable that jumps in time lists the
+    times in `jumps`.
+    """
+
+    states = 0
+
+    def __init__(
+        self,
+        domain: Any,
+        drift: Any = None,
+        sigma: Any = 0.0,
+        prior: Any = None,
+        *,
+        boundary: str | Mapping[str, str] | None = None,
+        start: float | None = None,
+        parameters: Values | None = None,
+        jumps: Sequence[float] = (),
+    ) -> None:
+        self.domain = as_domain(domain)
+        self.dimension = self.domain.dimension
+        self.drift = Field([0.0] * self.dimension if drift is None else drift, "drift")
+        self.sigma = Field(sigma, "sigma")
+        self.coefficients = (self.drift, self.sigma)
+        self.boundary = _boundary(self.domain, boundary)
+        super().__init__(prior, start, parameters, jumps)
+
+    def drift_at(self, x: np.ndarray, values: Values) -> np.ndarray:
+        """The drift at points x of shape (d, n), in the same shape. `values` holds `t` and the parameters."""
+        drift = np.atleast_2d(self.drift.tensor(x, values))
+        if drift.shape != x.shape:
+            raise InputError(f"drift: expected one entry for each of {self.dimension} axes, got {len(drift)}")
+        return drift
+
+    def sigma_at(self, x: np.ndarray, values: Values) -> np.ndarray:
+        """The noise matrix at points x of shape (d, n), in the shape (d, p, n)."""
+        sigma = self.sigma.tensor(x, values)
+        if sigma.ndim > 1 and len(sigma) != self.dimension:
+            raise InputError(f"sigma: expected one formula, or {self.dimension} entries or rows, got {len(sigma)}")
+        return sigma if sigma.ndim == 3 else np.eye(self.dimension)[..., None] * sigma
+
+
+class Chain(Model):
+    """The Markov chain with a dense or sparse matrix of `rates`, whose rows sum to 0. Formulas see the state as x."""
+
+    dimension = 1
+
+    def __init__(
+        self,
+        rates: Any,
+        prior: Any = None,
+        *,
+        start: float | None = None,
+        parameters: Values | None = None,
+        jumps: Sequence[float] = (),
+    ) -> None:
+        rates = rates if sparse.issparse(rates) else _table(rates)
+        if rates.ndim != 2 or rates.shape[0] != rates.shape[1] or not rates.shape[0]:
+            raise InputError(f"rates: expected a square matrix, got the shape {rates.shape}")
+        self.states = rates.shape[0]
+        self.coefficients = (Field(rates, "rates"),) if rates.dtype == object else ()
+        self._rates = None if self.coefficients else _generator(sparse.csr_array(rates, dtype=float))
+        super().__init__(prior, start, parameters, jumps)
+
+    def rates_at(self, values: Values) -> sparse.csr_array:
+        """The rate matrix. `values` holds `t` and the parameters."""
+        if self._rates is not None:
+            return self._rates
+        return _generator(sparse.csr_array(self.coefficients[0].tensor(np.zeros((1, 1)), values)[..., 0]))
+
+
+def _table(rates: Any) -> np.ndarray:
+    if isinstance(rates, np.ndarray) and rates.dtype.kind in "fiu":
+        return rates
+    table = np.array(rates, dtype=object)
+    return table if any(isinstance(e, str) or callable(e) for e in table.flat) else numbers(rates, "rates")
+
+
+def _generator(rates: sparse.csr_array) -> sparse.csr_array:
+    """The rates, checked, with a diagonal that makes each row sum to 0 exactly."""
+    diagonal = rates.diagonal()
+    moves = sparse.csr_array(rates - sparse.diags_array(diagonal))
+    if not np.isfinite(rates.data).all() or (moves.data < 0).any():
+        raise InputError("rates: each entry off the diagonal must be finite and not negative")
+    leaving = moves.sum(1)
+    for row in np.flatnonzero(abs(leaving + diagonal) > 1e-6 * leaving)[: int(diagonal.any())]:
+        raise InputError(
+            f"rates: row {row} sums to {leaving[row] + diagonal[row]:.6g}, not 0; set its diagonal entry to "
+            f"{-leaving[row]:.10g}, or leave the whole diagonal 0"
+        )
+    return sparse.csr_array(moves - sparse.diags_array(leaving))
+
+
+def _parameters(parameters: Values) -> Mapping[str, float]:
+    for name in parameters:
+        if name in (*AXES, "t", "pi", "inf") or not name.isidentifier() or keyword.iskeyword(name):
+            raise InputError(f"parameters: '{name}' is reserved or is not a plain name; rename it")
+    return MappingProxyType({name: number(value, f"parameters: {name}") for name, value in parameters.items()})
+
+
+def _boundary(domain: Domain, boundary: str | Mapping[str, str] | None) -> Mapping[str, str]:
+    """The kind of each side of a box; on a mesh, of each listed tag and of `default`."""
+    box = isinstance(domain, Box)
+    table = dict(boundary) if isinstance(boundary, Mapping) else {} if boundary is None else {"default": boundary}
+    table = {"default": "open" if box else "reflecting"} | {str(name): kind for name, kind in table.items()}
+    known = {"default", *domain.tags, *(AXES[: domain.dimension] if box else ())}
+    for name, kind in table.items():
+        if name not in known:
+            raise InputError(f"boundary: the domain has no side or tag '{name}'; {suggest(name, known)}")
+        if kind not in BOUNDARIES:
+            raise InputError(f"boundary: unknown kind {kind!r}; {suggest(str(kind), BOUNDARIES)}")
+        if kind in ("open", "periodic") and not box:
+            raise InputError(f"boundary: '{kind}' needs a box; a polygon or a mesh reflects or absorbs")
+    if box:
+        table = {side: table.get(side, table.get(side[0], table["default"])) for side in domain.tags}
+        for axis in AXES[: domain.dimension]:
+            if (table[f"{axis}_min"] == "periodic") != (table[f"{axis}_max"] == "periodic"):
+                raise InputError(f"boundary: only one side of axis {axis} is periodic; make both so")
+    return MappingProxyType(table)

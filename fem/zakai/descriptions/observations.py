@@ -1,0 +1,204 @@
+"""Data and their likelihood: samples at any times, or a continuous path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import lgamma
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.clock import Clock
+from zakai.descriptions.field import Field, Values, numbers
+from zakai.descriptions.model import Model
+from zakai.errors import InputError
+
+
+class Observations:
+    """A sensor, and its rows sorted by time. Without `times` it describes the sensor alone.
+
+    `values` has a column for each entry of `h`, with NaN where data are missing. `columns` maps further names, which
+    any formula may use, to one value a row. Dates need a `time_unit`; `clock` then turns them to numbers and back.
+    """
+
+    def __init__(
+        self, times: Any, values: Any, h: Any, noise: Any, columns: Mapping[str, Any] | None, time_unit: str | None
+    ) -> None:
+        self.clock, times = Clock.read(times, time_unit)
+        if times.ndim != 1:
+            raise InputError(f"times: expected one time a row, got the shape {times.shape}")
+        order = np.argsort(times, kind="stable")
+        self.times = times[order]
+        self.h = [Field(entry, "h") for entry in _entries(h)]
+        noise = _entries(noise)
+        if len(noise) not in (min(1, len(self.h)), len(self.h)):
+            raise InputError(f"noise: expected one entry, or one for each of the {len(self.h)} in h; got {len(noise)}")
+        self.noise = [Field(entry, "noise") for entry in noise * (len(self.h) if len(noise) == 1 else 1)]
+        self.fields = [*self.h, *self.noise]
+        shape = (len(times), len(self.h))
+        values = np.full(shape, np.nan) if values is None else numbers(values, "values", finite=False)
+        if values.shape != shape and (values.shape, 1) != (shape[:1], shape[1]):
+            raise InputError(f"values: expected a row a time and a column an entry of h, {shape}; got {values.shape}")
+        self.values = values.reshape(shape)[order]
+        columns = {name: np.asarray(column) for name, column in dict({} if columns is None else columns).items()}
+        for name, column in columns.items():
+            if column.shape != times.shape:
+                raise InputError(f"column '{name}' has the shape {column.shape}; expected {len(times)} values")
+        self.columns = {name: column[order] for name, column in columns.items()}
+
+    def require(self, model: Model) -> None:
+        """Refuse names that neither the model nor the data define, or that both do."""
+        fields = (*self.fields, *model.coefficients)
+        for field in fields:
+            field.require([*model.parameters, *self.columns], model.dimension)
+            for name in sorted(field.names & set(model.parameters) & set(self.columns)):
+                raise InputError(f"{field.label}: '{name}' is both a parameter and a column; rename one")
+
+    def covariates(self, names: Any, time: float) -> dict[str, Any]:
+        """The named columns at a time: a row's values hold until the next row."""
+        row = max(int(np.searchsorted(self.times, time, side="right")) - 1, 0)
+        return {name: self.columns[name][row] for name in names if name in self.columns}
+
+    def row_values(self, model: Model, rows: np.ndarray, times: np.ndarray) -> Values:
+        """What the sensor's formulas see on some rows, each of shape (rows, 1)."""
+        used = {name for field in self.fields for name in field.names} & set(self.columns)
+        return {**model.parameters, "t": times[:, None], **{name: self.columns[name][rows, None] for name in used}}
+
+    def scale(self, channel: int, model: Model, x: np.ndarray, values: Values) -> np.ndarray:
+        """One channel's noise, which must be positive."""
+        noise = self.noise[channel](x, values, model.states)
+        if (noise <= 0).any():
+            raise InputError(f"noise: {self.noise[channel]} takes the value {noise.min():g}; it must be positive")
+        return noise
+
+
+class Samples(Observations):
+    """Samples y = h(X) + noise·ε, with ε Gaussian, or jointly Student-t given `degrees_of_freedom`.
+
+    Two channels may have a `correlation`. Instead of h and noise, `log_likelihood` may give any density as a
+    function of the state and the `columns`; a row that lacks a column which it uses is missing.
+    """
+
+    def __init__(
+        self,
+        times: Any = (),
+        values: Any = None,
+        h: Any = None,
+        noise: Any = None,
+        *,
+        degrees_of_freedom: Any = None,
+        correlation: Any = None,
+        log_likelihood: Any = None,
+        columns: Mapping[str, Any] | None = None,
+        time_unit: str | None = None,
+    ) -> None:
+        if log_likelihood is not None and any(k is not None for k in (h, noise, degrees_of_freedom, correlation)):
+            raise InputError("log_likelihood replaces h, noise and degrees_of_freedom; give one or the others")
+        super().__init__(times, values, h, noise, columns, time_unit)
+        if correlation is not None and len(self.h) != 2:
+            raise InputError(f"correlation: needs two channels, but h has {len(self.h)}")
+        extras = {"degrees_of_freedom": degrees_of_freedom, "correlation": correlation, "log_likelihood": log_likelihood}
+        self.extras = {label: Field(source, label) for label, source in extras.items() if source is not None}
+        self.fields += self.extras.values()
+        self.observed = ~np.isnan(self.values).all(1)
+        if log_likelihood is not None:
+            self.observed = np.ones(len(self.times), bool)
+            for name in self.extras["log_likelihood"].names & set(self.columns):
+                if self.columns[name].dtype.kind == "f":
+                    self.observed &= ~np.isnan(self.columns[name])
+
+    def log_likelihood(self, model: Model, x: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The log-density of observed `rows` given the states x, of shape (rows, n)."""
+        shape = (len(rows), x.shape[1])
+        if "log_likelihood" in self.extras:
+            log = self.extras["log_likelihood"](x, self.row_values(model, rows, times), model.states, allow=-np.inf)
+            return np.array(np.broadcast_to(log, shape))
+        seen = ~np.isnan(self.values[rows])
+        if (seen == seen[:1]).all():
+            return self._density(model, x, rows, times, seen[0])
+        log = np.empty(shape)
+        for pattern in np.unique(seen, axis=0):
+            alike = (seen == pattern).all(1)
+            log[alike] = self._density(model, x, rows[alike], times[alike], pattern)
+        return log
+
+    def _density(self, model: Model, x: np.ndarray, rows: np.ndarray, times: np.ndarray, seen: Any) -> np.ndarray:
+        values, misses = self.row_values(model, rows, times), []
+        log_scale: Any = 0.0
+        for channel in np.flatnonzero(seen):
+            noise = self.scale(channel, model, x, values)
+            miss = np.empty((len(rows), x.shape[1]))
+            np.subtract(self.values[rows, channel, None], self.h[channel](x, values, model.states), out=miss)
+            miss *= 1 / noise
+            misses.append(miss)
+            log_scale = log_scale + np.log(noise)
+        if "correlation" in self.extras and len(misses) == 2:
+            rho = self.extras["correlation"](x, values, model.states)
+            if (abs(rho) >= 1).any():
+                raise InputError(f"correlation: {abs(rho).max():g} in size; it must lie strictly between -1 and 1")
+            misses[1] = (misses[1] - rho * misses[0]) / np.sqrt(1 - rho**2)
+            log_scale = log_scale + np.log1p(-(rho**2)) / 2
+        count, log = len(misses), np.square(misses[0], out=misses[0])
+        for miss in misses[1:]:
+            log += np.square(miss, out=miss)
+        if "degrees_of_freedom" not in self.extras:
+            log *= -0.5
+            log -= log_scale + count / 2 * np.log(2 * np.pi)
+            return log
+        nu = self.extras["degrees_of_freedom"](x, values, model.states)
+        if (nu <= 0).any():
+            raise InputError(f"degrees_of_freedom: expected a positive number, got {nu.min():g}")
+        gammas = np.vectorize(lambda v: lgamma((v + count) / 2) - lgamma(v / 2))(nu)
+        log *= 1 / nu
+        np.log1p(log, out=log)
+        log *= -(nu + count) / 2
+        log += gammas - log_scale - count / 2 * np.log(nu * np.pi)
+        return log
+
+
+class Path(Observations):
+    """The path Z = ∫h(X)dt + noise·W, taken as linear between its rows.
+
+    Row k stands for the step from row k to row k + 1. A channel that is missing at either end is silent on that step.
+    """
+
+    def __init__(
+        self,
+        times: Any = (),
+        values: Any = None,
+        h: Any = None,
+        noise: Any = 1.0,
+        *,
+        columns: Mapping[str, Any] | None = None,
+        time_unit: str | None = None,
+    ) -> None:
+        if h is None:
+            raise InputError("h: a path needs one entry of h for each channel")
+        super().__init__(times, values, h, noise, columns, time_unit)
+        for field in self.noise:
+            if field.formulas and field.axes:
+                raise InputError(f"noise: {field} depends on the state, which a path's noise cannot; use samples")
+        gaps, rises = np.diff(self.times)[:, None], np.diff(self.values, axis=0)
+        for row in np.flatnonzero(((gaps == 0) & (abs(rises) > 0)).any(1))[:1]:
+            raise InputError(f"the path has two values at t = {self.times[row]:.10g}; keep one row for each time")
+        self.slopes = np.full(self.values.shape, np.nan)
+        np.divide(rises, gaps, out=self.slopes[:-1], where=gaps > 0)
+        self.observed = ~np.isnan(self.slopes).all(1)
+
+    def log_likelihood(self, model: Model, x: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The potential (h·Ż − ½|h|²)/noise² on the steps `rows`: log-likelihood per unit time, of shape (rows, n)."""
+        potential = np.zeros((len(rows), x.shape[1]))
+        for channel, field in enumerate(self.h):
+            seen = ~np.isnan(self.slopes[rows, channel])
+            if seen.any():
+                part = slice(None) if seen.all() else seen
+                values = self.row_values(model, rows[part], times[part])
+                h, noise = field(x, values, model.states), self.scale(channel, model, x, values)
+                potential[part] += (self.slopes[rows[part], channel, None] - h / 2) * (h / noise**2)
+        return potential
+
+
+def _entries(source: Any) -> list[Any]:
+    if len(getattr(source, "ufl_shape", ())) == 1 or isinstance(source, list | tuple):
+        return list(source)
+    return [] if source is None else list(source) if isinstance(source, np.ndarray) and source.ndim else [source]

@@ -1,0 +1,56 @@
+"""How accurately, and within what means, to solve."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from zakai.descriptions.field import number
+from zakai.errors import InputError
+
+MAX_DEGREE = 12
+
+
+@dataclass(frozen=True)
+class Solver:
+    """`tolerance` bounds the error of what is reported; `cells` or `degree` fix the resolution instead.
+
+    At a fixed resolution the error is still estimated, but not controlled; `substeps` then splits each gap of a
+    path or a time-dependent model. `memory` is each rank's budget in GB, half of it for the smoother's stored laws.
+    `petsc` holds options for the linear solvers. `checkpoint` is a folder in which a long run saves its progress,
+    and `resume` continues from it.
+    """
+
+    tolerance: float = 1e-2
+    cells: Sequence[int] | int | None = None
+    degree: int | None = None
+    substeps: int | None = None
+    memory: float = 2.0
+    petsc: Mapping[str, Any] = field(default_factory=dict)
+    progress: bool = False
+    checkpoint: Path | str | None = None
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1e-12 <= number(self.tolerance, "tolerance") < 1:
+            raise InputError(f"tolerance: expected a number from 1e-12 to below 1, got {self.tolerance!r}")
+        number(self.memory, "memory", positive=True)
+        cells = self.cells if isinstance(self.cells, list | tuple) else [self.cells]
+        for label, counts in ("cells", cells), ("degree", [self.degree]), ("substeps", [self.substeps]):
+            if any(c is not None and (isinstance(c, bool) or not isinstance(c, Integral) or c < 1) for c in counts):
+                raise InputError(f"{label}: expected positive whole numbers, got {getattr(self, label)!r}")
+        if (self.degree or 1) > MAX_DEGREE:
+            raise InputError(f"degree: {self.degree} is above the limit of {MAX_DEGREE}; use more cells instead")
+        if not isinstance(self.petsc, Mapping):
+            raise InputError(f'petsc: expected a table such as {{ pc_type = "lu" }}, got {self.petsc!r}')
+
+    @property
+    def fixed(self) -> bool:
+        return self.cells is not None or self.degree is not None
+
+    @staticmethod
+    def of(solver: "Solver | None", tolerance: float | None) -> "Solver":
+        """The solver that a method's two arguments describe."""
+        solver = solver or Solver()
+        return solver if tolerance is None else replace(solver, tolerance=tolerance)

@@ -1,0 +1,1 @@
+"""What users call: each method is built from the two sweeps."""

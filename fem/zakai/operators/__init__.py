@@ -1,0 +1,1 @@
+"""Discrete spaces, generators and their exponentials."""

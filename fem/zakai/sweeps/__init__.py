@@ -1,0 +1,1 @@
+"""The forward and backward sweeps, and the control of their error."""
