@@ -14,6 +14,11 @@ _PUBLIC = {
     "descriptions.observations": "Path Samples",
     "descriptions.solver": "Solver",
     "methods.filtering": "filter smooth",
+    "methods.reference": "Benes Linear",
+    "descriptions.table": "read_table",
+    "command.case": "Case",
+    "command.running": "run_case",
+    "methods.loading": "load",
     "methods.results": "Law Posterior",
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names.split()}
