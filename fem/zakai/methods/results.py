@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import AXES
+from zakai.errors import InputError
 
 if TYPE_CHECKING:
-    from zakai.operators.space import Space
+    from zakai.descriptions.observations import Observations
+    from zakai.operators.space import Sketch, Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,92 @@ class Law:
             }
         return {"t": self.clock.stamps(self.times), **moments, **self.columns}
 
+    @property
+    def rows(self) -> list[int]:
+        """The rows whose density is kept; none on a chain."""
+        return sorted(self.weights) if self.space is not None and self.probabilities is None else []
+
+    @property
+    def shown(self) -> int:
+        """The row that pictures show: the last kept one that is not a single point."""
+        return ([row for row in self.rows if self.sd[row].all()] or self.rows)[-1]
+
+    def sketch(self, rows: Sequence[int]) -> Sketch | None:
+        """The densities at some of `rows`, on rank 0 of the space. Collective."""
+        assert self.space is not None
+        return self.space.sketch(self.space.density(np.array([self.weights[row] for row in rows])))
+
+    def function(self, time: Any = None) -> Any:
+        """The density at a time, by default the last that is kept, as a `dolfinx.fem.Function`. Collective."""
+        if self.space is None or not self.rows:
+            raise InputError("this law keeps no density: it is a chain's, was loaded, or was computed with fields=0")
+        kept = self.times[self.rows]
+        wanted = kept[-1] if time is None else self.clock.numbers(time, "time")[0]
+        row = self.rows[int(abs(kept - wanted).argmin())]
+        if abs(self.times - wanted).argmin() != row or abs(self.times[row] - wanted) > 1e-9 * abs(self.times).max():
+            raise InputError(
+                f"no density is kept at {self.clock.name(wanted)}; the nearest is at "
+                f"{self.clock.name(self.times[row])}. List the time in `times`, and raise `fields`"
+            )
+        return self.space.function(self.space.density(self.weights[row]))
+
+    def to_pandas(self) -> Any:
+        """The law table as a data frame, indexed by time."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self.table()).set_index("t")
+        return frame.tz_localize("UTC") if self.clock.zoned else frame
+
+    def to_xarray(self) -> Any:
+        """A dataset of `mean` and `sd` by t and axis, or `probability` by t and state, and the further columns."""
+        import xarray as xr
+
+        series: dict[str, Any] = {name: ("t", column) for name, column in self.columns.items()}
+        coordinates: dict[str, Any] = {"t": self.clock.stamps(self.times)}
+        if self.probabilities is not None:
+            series["probability"] = (("t", "state"), self.probabilities)
+            coordinates["state"] = np.arange(self.probabilities.shape[1])
+        else:
+            series |= {"mean": (("t", "axis"), self.mean), "sd": (("t", "axis"), self.sd)}
+            coordinates["axis"] = list(AXES[: self.mean.shape[1]])
+        return xr.Dataset(series, coordinates)
+
+    def plot(self, ax: Any = None, axis: str | None = None, observations: Observations | None = None) -> Any:
+        """Draw on a Matplotlib axis, by default pyplot's current one, and return it. Collective.
+
+        A law in the plane is a map, unless an `axis` ("x", "y" or "z") asks for its band against time, with any
+        `observations` that measure it. A chain shows its probabilities.
+        """
+        from zakai.methods import maps, plots
+
+        names = list(AXES[: self.mean.shape[1]])
+        if axis not in (None, *names):
+            raise InputError(f"axis: expected one of {', '.join(names)}, got {axis!r}")
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.gca()
+        if axis is None and len(names) == 2 and self.rows:
+            if (sketch := self.sketch([self.shown])) is not None:
+                maps.density(ax, sketch, sketch.values[0], *np.split(self.mean, [self.shown + 1]))
+            return ax
+        if axis is None and self.probabilities is not None:
+            plots.probabilities(ax, self)
+        else:
+            plots.band(ax, self, names.index(axis or "x"), observations)
+        plots.time_axis(ax, self.clock)
+        return ax
+
+    def __repr__(self) -> str:
+        if not len(self.times):
+            return "<Law at no times>"
+        on = f"in {self.mean.shape[1]}D" if self.probabilities is None else f"on {self.probabilities.shape[1]} states"
+        mean, sd = (", ".join(f"{value:.6g}" for value in moment[-1]) for moment in (self.mean, self.sd))
+        return f"<Law {on} at {len(self.times)} times; at {self.clock.name(self.times[-1])}: mean {mean}, sd {sd}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(repr(self)[1:-1])}</p>{self.to_pandas().to_html(max_rows=10, max_cols=12)}"
+
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
@@ -70,3 +161,42 @@ class Posterior:
     def summary(self) -> dict[str, Any]:
         names = ("log_evidence", "error_estimate", "unknowns", "ranks", "seconds")
         return {name: getattr(self, name) for name in names}
+
+    def to_pandas(self) -> Any:
+        """The table of `law` as a data frame."""
+        return self.law.to_pandas()
+
+    def to_xarray(self) -> Any:
+        """The laws as one dataset along the dimension `law`, with the summary as its attributes."""
+        import xarray as xr
+
+        laws = {"filter": self.filter, "smooth": self.smoother}
+        parts = [law.to_xarray().expand_dims(law=[name]) for name, law in laws.items() if law is not None]
+        return xr.concat(parts, "law", join="exact").assign_attrs(self.summary())
+
+    def function(self, time: Any = None) -> Any:
+        """The density of `law` at a time, as a `dolfinx.fem.Function`. Collective."""
+        return self.law.function(time)
+
+    def plot(self, ax: Any = None, axis: str | None = None, observations: Observations | None = None) -> Any:
+        """Draw `law`; see `Law.plot`. Collective."""
+        return self.law.plot(ax, axis, observations)
+
+    def save(self, folder: str | os.PathLike[str], observations: Observations | None = None) -> None:
+        """Write the folder that the command would, for `zakai.load`; `observations` join the picture. Collective."""
+        from zakai.methods.report import Report
+
+        with Report(folder) as report:
+            report.posterior(self, observations)
+
+    def __repr__(self) -> str:
+        return f"<{self._headline()}\n {self.law!r}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{escape(self._headline())}</b></p>{self.law._repr_html_()}"
+
+    def _headline(self) -> str:
+        return (
+            f"Posterior ({'filter' if self.smoother is None else 'filter and smoother'}): log-evidence "
+            f"{self.log_evidence:.8g}, error estimate {self.error_estimate:.2g}, {self.unknowns} unknowns"
+        )

@@ -1,0 +1,249 @@
+"""A case file, and the objects that it describes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.command import schema
+from zakai.descriptions import observations
+from zakai.descriptions.clock import Clock, as_dates
+from zakai.descriptions.dates import Dates
+from zakai.descriptions.domain import Box, Domain, Polygon, as_domain
+from zakai.descriptions.field import By
+from zakai.descriptions.model import Chain, Diffusion, Model, Point
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError, suggest
+from zakai.parallel import on_root
+
+KINDS = {"samples": observations.Samples, "path": observations.Path}
+LIKELIHOOD = ("degrees_of_freedom", "correlation", "log_likelihood")
+READING = ("decimal", "date_order", "time_zone", "missing", "encoding")
+MAX_RATES = 100_000_000
+
+
+class Case:
+    """A validated case file, with `overrides` such as {"solver.tolerance": 1e-3}. Collective.
+
+    Its `domain`, `model`, `observations`, `sensor` and `solver` are built on first use, which is collective too.
+    `running` holds the solver's settings that belong to a run and not to the file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> None:
+        self.path = Path(path)
+        self.running: dict[str, Any] = {}
+        with self.named():
+            self.tables = schema.parse(on_root(MPI.COMM_WORLD, self._read))
+            for key, value in (overrides or {}).items():
+                schema.override(self.tables, key, value.tolist() if hasattr(value, "tolist") else value)
+            schema.validate(self.tables)
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Put the file's name before the message of any bad input."""
+        try:
+            yield
+        except InputError as error:
+            if str(error).startswith(f"{self.path}: "):
+                raise
+            raise InputError(f"{self.path}: {error}") from error
+
+    def table(self, name: str, *required: str) -> dict[str, Any]:
+        """One table's keys, among which must be the `required`."""
+        table = self.tables.get(name, {})
+        for key in required:
+            if key not in table:
+                raise InputError(f"{name}.{key}: is missing; add it under [{name}]")
+        return dict(table)
+
+    def file(self, name: str) -> Path:
+        return self.path.parent / os.path.expanduser(name)
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that no result may replace."""
+        names = [table.get(key) for table in map(self.table, schema.tables()) for key in ("file", "rates")]
+        return [self.path, *(self.file(name) for name in names if isinstance(name, str))]
+
+    @cached_property
+    def domain(self) -> Domain:
+        keys = self.table("domain")
+        if len(set(keys) - {"holes"}) != 1 or ("holes" in keys and "polygon" not in keys):
+            raise InputError("domain: give one of box, polygon (with any holes) and file; or model.rates for a chain")
+        if "polygon" in keys:
+            return Polygon(keys["polygon"], keys.get("holes", ()))
+        return Box(keys["box"]) if "box" in keys else as_domain(self.file(keys["file"]))
+
+    @property
+    def coast(self) -> Any:
+        """The domain if it is in longitude and latitude, else None."""
+        return self.domain if "file" in self.table("domain") and hasattr(self.domain, "unproject") else None
+
+    @cached_property
+    def model(self) -> Model:
+        keys = self.table("model") | {"parameters": self.table("parameters")}
+        keys["prior"] = self.law(keys.get("prior"))
+        if "start" in keys:
+            keys["start"] = float(self.clock.numbers(self._times(keys["start"], "start"), "start")[0])
+        if "rates" not in keys:
+            return Diffusion(self.domain, **keys)
+        for key in [*(f"model.{key}" for key in ("drift", "sigma", "boundary") if key in keys), *self.table("domain")]:
+            raise InputError(f"{key}: a chain, given by its rates, has none; remove one or the other")
+        if isinstance(keys["rates"], str):
+            keys["rates"] = on_root(MPI.COMM_WORLD, lambda: _read_rates(self.file(keys["rates"])))
+        return Chain(**keys)
+
+    @staticmethod
+    def law(value: Any) -> Any:
+        """A key of the kind LAW, as a model takes it."""
+        return Point(value["point"]) if isinstance(value, dict) else value
+
+    @cached_property
+    def clock(self) -> Clock:
+        """The clock before any data are read. If `start` is a date, time counts from it."""
+        start = self._times(self.table("model").get("start", 0), "start")
+        return Clock.read(start, self.table("observations").get("time_unit"))[0]
+
+    @cached_property
+    def sensor(self) -> observations.Observations:
+        """The observations without their file."""
+        return self._observations()
+
+    @property
+    def channels(self) -> list[str]:
+        """The column of each entry of h."""
+        keys, count = self.table("observations"), len(self.sensor.h)
+        names = keys.get("position", keys.get("columns", [f"value_{i}" for i in range(count)]))
+        names = [names] if isinstance(names, str) else names
+        if len(names) != count:
+            raise InputError(f"observations.columns: expected a name for each of the {count} entries of h, got {names}")
+        if len({keys.get("time", "t"), *names}) <= count:
+            raise InputError(f"observations.columns: {names} repeats a column, or holds the time; name each once")
+        return names
+
+    @cached_property
+    def observations(self) -> observations.Observations:
+        keys = self.table("observations", "file")
+        if self.sensor.h and "position" not in keys:
+            self.table("observations", "columns")
+        model, channels = self.model, self.channels
+        times, values, columns = on_root(MPI.COMM_WORLD, lambda: self._read_data(model, channels))
+        clock = self.clock.unit if self.clock.origin is None else self.clock
+        return self._observations(times=times, values=values, columns=columns, time_unit=clock)
+
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(**self.table("solver"), **self.running)
+
+    @property
+    def times(self) -> Any:
+        """The further times to report, as numbers or dates."""
+        return self._times(self.table("output").get("times", []), "output.times")
+
+    @property
+    def seed(self) -> int:
+        return self.table("output").get("seed", 0)
+
+    @property
+    def requests(self) -> dict[str, Any]:
+        """The keyword arguments of the filter and the smoother."""
+        output = {key: value for key, value in self.table("output").items() if key in ("expectations", "fields")}
+        times = self.observations.clock.numbers(self.times, "output.times")
+        return {"times": times, "solver": self.solver, **output}
+
+    def _read(self) -> str:
+        try:
+            return self.path.read_text("utf-8-sig")
+        except OSError as error:
+            raise InputError(f"cannot read it ({error.strerror}); check the path, or run `zakai init`") from None
+        except UnicodeError:
+            raise InputError("is not UTF-8 text; save it as UTF-8") from None
+
+    def _times(self, times: Any, label: str) -> Any:
+        keys = self.table("observations")
+        return as_dates(times, label, keys.get("date_order"), keys.get("time_zone")) or times
+
+    def _observations(self, **data: Any) -> observations.Observations:
+        keys = self.table("observations")
+        kind = keys.get("kind", "samples")
+        if kind not in KINDS:
+            raise InputError(f"observations.kind: unknown kind {kind!r}; {suggest(kind, KINDS)}")
+        for key in LIKELIHOOD if kind == "path" else ():
+            if key in keys:
+                raise InputError(f'observations.{key}: needs kind = "samples"; a path\'s noise is Gaussian')
+        if "position" in keys:
+            if self.coast is None or {"h", "columns", "log_likelihood"} & set(keys) or kind == "path":
+                raise InputError(
+                    "observations.position: needs a GeoJSON domain and samples, and replaces columns and h"
+                )
+            keys["h"] = ["x", "y"]
+            self.table("observations", "noise")
+        elif "log_likelihood" in keys:
+            keys.pop("columns", None)
+        else:
+            self.table("observations", "h", "noise")
+        return KINDS[kind](**{key: _by(keys[key]) for key in ("h", "noise", *LIKELIHOOD) if key in keys}, **data)
+
+    def _read_data(self, model: Model, channels: list[str]) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
+        """The times, the channels' values, and the columns that formulas use."""
+        from zakai.descriptions.table import Table
+
+        keys, fields = self.table("observations"), (*self.sensor.fields, *model.coefficients)
+        time, labels = keys.get("time", "t"), {name for field in fields for name in field.labels}
+        names = sorted({name for field in fields for name in field.names} - {"t"})
+        expected = [time, *channels, *(name for name in names if name not in model.parameters)]
+        table = Table(self.file(keys["file"]), expected, **{key: keys[key] for key in READING if key in keys})
+        # A name that is both a parameter and a column is passed on, to be refused with the model.
+        used = [n for n in names if n in table.names or (n not in model.parameters and table.find(n) is not None)]
+        for field in fields:
+            field.require([*model.parameters, *used, *filter(None, table.names)], model.dimension)
+        table.select([time, *channels, *used], labels)
+        times = table.times(time)
+        if "time_unit" in keys and not isinstance(times, Dates) and _packed(times):
+            table.refuse(time, [True], 'may be a date; set date_order = "ymd" if so, and else remove time_unit')
+        values = [table.numbers(name) for name in channels]
+        if "position" in keys:
+            for name, degrees, limit in zip(channels, values, (360, 90)):
+                table.refuse(name, abs(degrees) > limit, "is off the globe; position is [longitude, latitude]")
+                table.refuse(name, np.isnan(degrees) & ~np.isnan(values).all(0), "leaves half a position; complete it")
+            values = list(self.coast.project(*values))
+        columns = {name: table.labels(name) if name in labels else table.numbers(name) for name in used}
+        # Rows with data need the columns of their sensor, and every row those of the model.
+        seen = ~np.isnan(values) if channels else []
+        needs: list[tuple[Any, Any]] = [*zip(self.sensor.h, seen), *zip(self.sensor.noise, seen)]
+        for field, rows in [*needs, *((field, True) for field in model.coefficients)]:
+            for name in sorted(field.names & set(used) - labels):
+                table.refuse(name, np.isnan(columns[name]) & rows, f"is needed by {field.label}; fill it in")
+        return times, np.transpose(values) if channels else np.empty((len(table), 0)), columns
+
+
+def _by(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_by(entry) for entry in value]
+    return By(value["by"], value["values"]) if isinstance(value, dict) else value
+
+
+def _packed(times: np.ndarray) -> bool:
+    """Whether every number could be a date written as 20240131."""
+    if not 15000101 <= times.min() <= times.max() <= 22001231:
+        return False
+    return bool(np.isin(times % 100, range(1, 32)).all() and np.isin(times // 100 % 100, range(1, 13)).all())
+
+
+def _read_rates(path: Path) -> Any:
+    from scipy.io import mminfo, mmread
+
+    try:
+        rows, columns, entries, _, field, _ = mminfo(path)
+        if field == "complex" or max(rows, columns, entries) > MAX_RATES:
+            raise ValueError(f"expected at most {MAX_RATES} real rates and states")
+        return mmread(path)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"model.rates: cannot read {path} as a Matrix Market file: {error}") from None

@@ -1,0 +1,19 @@
+"""The law of the state at each time, given all the data.
+
+Writes smooth.csv, smooth.png and smooth.pvd beside the tables and fields of `zakai filter`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from zakai.command.case import Case
+    from zakai.methods.report import Report
+
+
+def run(case: Case, report: Report) -> None:
+    from zakai.methods.filtering import smooth
+
+    posterior = smooth(case.model, case.observations, **case.requests)
+    report.posterior(posterior, case.observations)
