@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+MAX_CELLS = 5_000_000
+
 
 @dataclass(frozen=True, eq=False)
 class Cells:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from zakai.descriptions.cells import Cells
 from zakai.descriptions.field import AXES, numbers
 from zakai.errors import InputError
+
+MAX_VERTICES = 2_000_000
 
 
 class Domain:
@@ -35,21 +38,83 @@ class Box(Domain):
 
 
 class Polygon(Domain):
-    """The inside of a ring of vertices, less its `holes`; or a Shapely polygon or multipolygon."""
+    """The inside of a ring of vertices, less its `holes`; or a Shapely polygon or multipolygon.
 
-    shape: Any
+    `shape` is the Shapely shape. The tags are `outer`, and `holes` if there are any. Narrows are meshed with cells
+    of their own width, down to the size `finest`.
+    """
+
+    name = "polygon"
+    cells: Cells | None = None  # a mesh that was made earlier
 
     def __init__(self, vertices: Any, holes: Any = ()) -> None:
-        raise NotImplementedError
+        import shapely
+
+        if not hasattr(vertices, "geom_type"):
+            shape = shapely.Polygon(_ring(vertices, "polygon"), [_ring(hole, "polygon: hole") for hole in holes])
+        elif vertices.geom_type not in ("Polygon", "MultiPolygon") or vertices.is_empty or len(holes):
+            raise InputError(f"polygon: expected a polygon or multipolygon with its own holes, got {vertices.wkt[:60]}")
+        else:
+            shape = shapely.force_2d(vertices)
+        if (count := shapely.get_num_coordinates(shape)) > MAX_VERTICES:
+            raise InputError(f"{self.name}: it has {count:,} vertices; simplify it to at most {MAX_VERTICES:,}")
+        if not shape.is_valid:
+            raise InputError(
+                f"{self.name}: {shapely.is_valid_reason(shape)}; list the vertices in order along rings that do not "
+                "cross, with the holes inside"
+            )
+        self.bounds = np.reshape(shape.bounds, (2, 2)).T
+        self.shape = shapely.orient_polygons(
+            shapely.remove_repeated_points(shape, 1e-12 * np.ptp(self.bounds, 1).max())
+        )
+        parts = shapely.get_parts(self.shape)
+        if not shapely.is_simple(shapely.boundary(parts)).all():
+            raise InputError(f"{self.name}: a hole touches another ring at a point; move them apart, or merge them")
+        self.tags = ("outer", "holes") if shapely.get_num_interior_rings(parts).any() else ("outer",)
+        self.finest = 1e-3 * np.ptp(self.bounds, axis=1).max()
 
 
 class Mesh(Domain):
-    """A mesh file, or a DOLFINx mesh with optional facet `tags`. Collective."""
+    """A mesh file, `Cells`, or a DOLFINx mesh. Collective.
+
+    `tags` is a second file that holds the tagged facets; or for a DOLFINx mesh its facet MeshTags, or a mapping from
+    names to local facets. Numbered tags are named by their digits.
+    """
 
     cells: Cells
 
     def __init__(self, source: Any, tags: Any = None) -> None:
-        raise NotImplementedError
+        from mpi4py import MPI
+
+        from zakai.descriptions.gather import gather_cells
+        from zakai.descriptions.meshfile import read_cells
+        from zakai.descriptions.tidy import tidy
+        from zakai.parallel import on_root
+
+        from_file = isinstance(source, str | os.PathLike)
+        self.name = os.fspath(source) if from_file else "mesh"
+        try:
+            if from_file and isinstance(tags, str | os.PathLike | None):
+                tag_path = None if tags is None else Path(tags)
+                self.cells = on_root(MPI.COMM_WORLD, lambda: read_cells(Path(source), tag_path))
+            elif isinstance(source, Cells):
+                self.cells = tidy([source], source.tags if tags is None else tags, split=False)
+            elif hasattr(source, "topology"):
+                cells, _ = gather_cells(source, tags)
+                self.cells = tidy([cells], cells.tags)
+            else:
+                raise InputError(f"expected a path (for tags too) or a DOLFINx mesh, got {str(source)[:80]}")
+        except (InputError, OSError) as error:
+            raise InputError(f"{self.name}: {error}") from None
+        self.bounds = np.column_stack([self.cells.points.min(0), self.cells.points.max(0)])
+        self.tags = tuple(self.cells.tags)
+
+
+def _ring(vertices: Any, label: str) -> np.ndarray:
+    ring = numbers(vertices, label)
+    if ring.ndim != 2 or ring.shape[1] != 2 or len(ring) < 3:
+        raise InputError(f"{label}: expected three or more pairs [x, y], got {str(vertices)[:80]}")
+    return ring
 
 
 def as_domain(source: Any) -> Domain:

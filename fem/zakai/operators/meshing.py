@@ -1,0 +1,64 @@
+"""The first mesh of a domain, and a mesh's distribution over the ranks."""
+
+from typing import Any
+
+import basix.ufl
+import dolfinx
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.cells import Cells
+from zakai.descriptions.domain import Mesh, Polygon
+from zakai.descriptions.topology import facets, find_sets
+from zakai.parallel import on_root
+
+
+def initial_cells(domain: Mesh | Polygon, comm: MPI.Comm, focus: np.ndarray | None = None) -> Cells:
+    """A domain's own cells, or else a coarse triangulation, the same on every rank. Collective.
+
+    Near each row (x, y, size) of `focus` the triangulation aims at cells no larger than size + 0.3 · distance.
+    """
+    if domain.cells is not None:
+        return domain.cells
+    from zakai.operators.triangulate import triangulate
+
+    return on_root(comm, lambda: triangulate(domain, focus))  # type: ignore[arg-type]
+
+
+def distribute(cells: Cells, comm: MPI.Comm) -> tuple[dolfinx.mesh.Mesh, dict[str, np.ndarray]]:
+    """The DOLFINx mesh, without ghost cells, and this rank's facets for each tag. Collective.
+
+    `mesh.topology.original_cell_index` gives each cell's row of `cells.nodes`. Ranks may be left without cells.
+    """
+
+    def share(array: np.ndarray) -> np.ndarray:
+        return np.array_split(array, comm.size)[comm.rank]
+
+    def partitioner(*_: Any) -> Any:
+        owners = share(_bisect(cells.points[cells.nodes].mean(1), comm.size))
+        return dolfinx.graph.adjacencylist(owners[:, None])._cpp_object
+
+    variant, shape = basix.LagrangeVariant.equispaced, cells.points.shape[1:]
+    element = basix.ufl.element("Lagrange", cells.kind, cells.degree, variant, shape=shape)
+    mesh = dolfinx.mesh.create_mesh(
+        comm, share(cells.nodes), element, share(cells.points), partitioner if comm.size > 1 else None
+    )
+    topology = mesh.topology
+    topology.create_connectivity(topology.dim - 1, topology.dim)
+    if not cells.tags:
+        return mesh, {}
+    sides = facets(cells)[topology.original_cell_index]
+    local = topology.connectivity(topology.dim, topology.dim - 1).array
+    found = {name: find_sets(rows, sides.reshape(-1, sides.shape[2])) for name, rows in cells.tags.items()}
+    return mesh, {name: np.unique(local[rows[rows >= 0]]) for name, rows in found.items()}
+
+
+def _bisect(centres: np.ndarray, ranks: int) -> np.ndarray:
+    """An owner for each cell, by recursive bisection of the longest axis."""
+    owners = np.zeros(len(centres), dtype=np.int32)
+    if ranks > 1 and len(centres) > 1:
+        order = np.argsort(centres[:, np.ptp(centres, axis=0).argmax()], kind="stable")
+        half = ranks // 2
+        low, high = np.split(order, [max(1, len(order) * half // ranks)])
+        owners[low], owners[high] = _bisect(centres[low], half), half + _bisect(centres[high], ranks - half)
+    return owners
