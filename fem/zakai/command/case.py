@@ -13,19 +13,21 @@ import numpy as np
 from mpi4py import MPI
 
 from zakai.command import schema
-from zakai.descriptions import observations
 from zakai.descriptions.clock import Clock, as_dates
 from zakai.descriptions.dates import Dates
-from zakai.descriptions.domain import Box, Domain, Polygon, as_domain
+from zakai.descriptions.domain import Box, Domain, Mesh, Polygon, as_domain
 from zakai.descriptions.field import By
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
+from zakai.descriptions.observations import Observations, Samples
+from zakai.descriptions.observations import Path as SensorPath
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, suggest
 from zakai.parallel import on_root
 
-KINDS = {"samples": observations.Samples, "path": observations.Path}
+KINDS = {"samples": Samples, "path": SensorPath}
 LIKELIHOOD = ("degrees_of_freedom", "correlation", "log_likelihood")
 READING = ("decimal", "date_order", "time_zone", "missing", "encoding")
+SERIALS = (25569, 62094)  # 1970 and 2070, as spreadsheets count days
 MAX_RATES = 100_000_000
 
 
@@ -69,14 +71,16 @@ class Case:
     @property
     def inputs(self) -> list[Path]:
         """The files that no result may replace."""
-        names = [table.get(key) for table in map(self.table, schema.tables()) for key in ("file", "rates")]
+        names = [table.get(key) for table in map(self.table, schema.tables()) for key in ("file", "tags", "rates")]
         return [self.path, *(self.file(name) for name in names if isinstance(name, str))]
 
     @cached_property
     def domain(self) -> Domain:
         keys = self.table("domain")
-        if len(set(keys) - {"holes"}) != 1 or ("holes" in keys and "polygon" not in keys):
+        if len(set(keys) - {"holes", "tags"}) != 1 or ("holes" in keys and "polygon" not in keys):
             raise InputError("domain: give one of box, polygon (with any holes) and file; or model.rates for a chain")
+        if "tags" in keys:
+            return Mesh(self.file(self.table("domain", "file")["file"]), self.file(keys["tags"]))
         if "polygon" in keys:
             return Polygon(keys["polygon"], keys.get("holes", ()))
         return Box(keys["box"]) if "box" in keys else as_domain(self.file(keys["file"]))
@@ -88,7 +92,7 @@ class Case:
 
     @cached_property
     def model(self) -> Model:
-        keys = self.table("model") | {"parameters": self.table("parameters")}
+        keys: dict[str, Any] = self.table("model") | {"parameters": self.table("parameters")}
         keys["prior"] = self.law(keys.get("prior"))
         if "start" in keys:
             keys["start"] = float(self.clock.numbers(self._times(keys["start"], "start"), "start")[0])
@@ -112,7 +116,7 @@ class Case:
         return Clock.read(start, self.table("observations").get("time_unit"))[0]
 
     @cached_property
-    def sensor(self) -> observations.Observations:
+    def sensor(self) -> Observations:
         """The observations without their file."""
         return self._observations()
 
@@ -129,7 +133,7 @@ class Case:
         return names
 
     @cached_property
-    def observations(self) -> observations.Observations:
+    def observations(self) -> Observations:
         keys = self.table("observations", "file")
         if self.sensor.h and "position" not in keys:
             self.table("observations", "columns")
@@ -170,7 +174,7 @@ class Case:
         keys = self.table("observations")
         return as_dates(times, label, keys.get("date_order"), keys.get("time_zone")) or times
 
-    def _observations(self, **data: Any) -> observations.Observations:
+    def _observations(self, **data: Any) -> Observations:
         keys = self.table("observations")
         kind = keys.get("kind", "samples")
         if kind not in KINDS:
@@ -206,8 +210,11 @@ class Case:
             field.require([*model.parameters, *used, *filter(None, table.names)], model.dimension)
         table.select([time, *channels, *used], labels)
         times = table.times(time)
-        if "time_unit" in keys and not isinstance(times, Dates) and _packed(times):
-            table.refuse(time, [True], 'may be a date; set date_order = "ymd" if so, and else remove time_unit')
+        if "time_unit" in keys and not isinstance(times, Dates):
+            remedy = "if it is a plain number, remove time_unit"
+            table.refuse(time, [_packed(times)], f'may be a date; if so, set date_order = "ymd"; {remedy}')
+            serial = SERIALS[0] < times.min() <= times.max() < SERIALS[1] and self.clock != Clock(unit="day")
+            table.refuse(time, [serial], f"may be a spreadsheet's day number; if so, save it as a date; {remedy}")
         values = [table.numbers(name) for name in channels]
         if "position" in keys:
             for name, degrees, limit in zip(channels, values, (360, 90)):
@@ -216,7 +223,7 @@ class Case:
             values = list(self.coast.project(*values))
         columns = {name: table.labels(name) if name in labels else table.numbers(name) for name in used}
         # Rows with data need the columns of their sensor, and every row those of the model.
-        seen = ~np.isnan(values) if channels else []
+        seen: Any = ~np.isnan(values) if channels else []
         needs: list[tuple[Any, Any]] = [*zip(self.sensor.h, seen), *zip(self.sensor.noise, seen)]
         for field, rows in [*needs, *((field, True) for field in model.coefficients)]:
             for name in sorted(field.names & set(used) - labels):

@@ -52,7 +52,7 @@ BY = record('{ by = "column", values = { label = value } }', by=TEXT, values=map
 
 # A table is its keys' kinds, or one kind for keys of the user's choice.
 TABLES: dict[str, dict[str, Kind] | Kind] = {
-    "domain": {"box": POINTS, "polygon": POINTS, "holes": listing(POINTS, "polygons"), "file": TEXT},
+    "domain": {"box": POINTS, "polygon": POINTS, "holes": listing(POINTS, "polygons"), "file": TEXT, "tags": TEXT},
     "parameters": NUMBER,
     "model": {
         "drift": FIELD,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,10 @@ class Clock:
         return 1e6 * SECONDS[self.unit]
 
     def _plain(self, times: Any, label: str) -> np.ndarray:
-        if (array := np.asarray(times)).dtype.kind == "m":
+        array = np.asarray(times)
+        if array.dtype == object and all(isinstance(entry, timedelta) for entry in array.flat):
+            array = array.astype("m8[us]")
+        if array.dtype.kind == "m":
             times = array / np.timedelta64(1, "us") / self._tick
         return numbers(times, label)
 

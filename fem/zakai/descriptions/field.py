@@ -107,7 +107,7 @@ class Field:
     def _build(self, source: Any, depth: int) -> Callable[[np.ndarray, Values], Any]:
         if isinstance(source, np.ndarray | np.generic):
             source = source.tolist()
-        if isinstance(source, Real) and not isinstance(source, bool):
+        if isinstance(source, Real) and not isinstance(source, bool) and not 1e308 < abs(source) != np.inf:
             return lambda x, values: np.float64(source)
         if isinstance(source, str):
             formula = Formula(source)
@@ -129,14 +129,17 @@ class Field:
         raise InputError(f"expected a number, a formula or a list of them, got {str(source)[:80]!r}")
 
     def _lookup(self, by: By) -> Callable[[np.ndarray, Values], Any]:
-        choices = {str(label).casefold(): self._build(value, 2) for label, value in by.values.items()}
+        choices = {_label(label): self._build(value, 2) for label, value in by.values.items()}
+        if not 0 < len(choices) == len(by.values):
+            raise InputError(f"the labels {list(by.values)} are none, or differ only in case; give each one value")
         self.names.add(by.column)
         self.labels.add(by.column)
 
         def choose(x: np.ndarray, values: Values) -> Any:
-            labels = np.char.lower(np.asarray(values[by.column]).astype(str))
-            for label in sorted(set(labels.ravel()) - set(choices)):
+            column = np.asarray(values[by.column]).astype(str)
+            for label in (label for label in np.unique(column) if _label(label) not in choices):
                 raise InputError(f"{self.label}: column '{by.column}' holds '{label}', which has no value; give it one")
+            labels = np.vectorize(_label, [object])(column)
             return np.select([labels == label for label in choices], [c(x, values) for c in choices.values()])
 
         return choose
@@ -167,6 +170,11 @@ class Field:
                 return nest(function(points, **{name: values[name] for name in names if name in values}))
 
         return call
+
+
+def _label(label: Any) -> str:
+    """A label, whatever its case, and whether or not a whole number was kept as a float."""
+    return str(label).strip().casefold().removesuffix(".0")
 
 
 def number(value: Any, label: str, positive: bool = False) -> float:

@@ -1,6 +1,7 @@
 """Formulas: arithmetic in Python's syntax, read into a tree and evaluated with NumPy, never run as code."""
 
 import ast
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
@@ -61,9 +62,10 @@ class Formula:
         if len(text) > MAX_LENGTH:
             raise InputError(f"the formula has {len(text)} characters; the limit is {MAX_LENGTH}")
         self.text = text
+        line = " ".join(re.sub("#.*", "", text).replace("^", "**").split())
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._tree = ast.parse(" ".join(text.replace("^", "**").split()), mode="eval").body
+                self._tree = ast.parse(line, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise InputError(f"cannot read the formula {text[:80]!r}; write it like '2*x - sin(y)**2'") from None
         self._term = self._build(self._tree, 0)

@@ -7,8 +7,8 @@ import io
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ NUMBER = {
     for mark, group in (".,", ",.")
 }
 EITHER = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+FIGURE = r"^\W*\d|\d{4}$|\d:\d"  # what may be a number or a date
 
 
 def read_table(
@@ -71,10 +72,10 @@ class Table:
         self._words = [*MISSING, *(mark.strip().lower() for mark in missing if isinstance(mark, str))]
         self._codes = [mark for mark in missing if not isinstance(mark, str)]
         text = read_text(path, encoding)
-        self.separator, self._line, self.names = _header(text[: 1 << 20], expected)
+        self.separator, self._line, self._top, self.names = _header(text[: 1 << 20], expected)
         if not self.names or "\0" in text:
             raise InputError(f"{path}: found no table; expected text with a header and rows, such as a CSV file")
-        self._body = "".join(text.split("\n", self._line)[self._line :])
+        self._body = "".join(text.split("\n", self._top)[self._top :])
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -109,7 +110,7 @@ class Table:
             frame = parse({place for name, place in self._places.items() if plain and name not in labels})
         except pl.exceptions.ComputeError:
             frame = parse(())
-        self._lines = self._line + (np.arange(1, len(frame) + 1) if lines is None else np.array(lines, int))
+        self._lines = self._top + (np.arange(1, len(frame) + 1) if lines is None else np.array(lines, int))
         for surplus in frame.get_columns()[width:]:
             if surplus.null_count() < len(surplus):
                 for row in (surplus.str.strip_chars() != "").arg_true()[:1]:
@@ -138,7 +139,7 @@ class Table:
     def wordy(self, name: str) -> bool:
         """Whether no cell of a column looks like a number or a date."""
         cells = self._cells[name].drop_nulls()
-        return cells.dtype == pl.String and len(cells) > 0 and not cells.str.contains(r"^\W*\d|\d{4}$|\d:\d").any()
+        return cells.dtype == pl.String and len(cells) > 0 and not cells.str.contains(FIGURE).any()
 
     def labels(self, name: str) -> np.ndarray:
         return self._cells[name].fill_null("").to_numpy().astype(str)
@@ -179,7 +180,7 @@ class Table:
                 rows.append("\x1f".join(cells).replace("\n", " ") + "\n")
                 lines.append(reader.line_num + 1)
         except csv.Error:
-            raise InputError(f"{self.path}, line {self._line + lines[-1]}: a quote is not closed; mend it") from None
+            raise InputError(f"{self.path}, line {self._top + lines[-1]}: a quote is not closed; mend it") from None
         return "".join(rows), "\x1f", lines[:-1]
 
     def _tidy(self, cells: pl.Series, label: bool) -> pl.Series:
@@ -249,27 +250,26 @@ def _reader(text: str, separator: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _header(text: str, expected: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The separator, the header's last line and its names.
+def _header(text: str, expected: Sequence[str]) -> tuple[str, int, int, list[str]]:
+    """The separator, the header's line, the last line before the data, and the header's names.
 
-    The header has the most expected names; then it is followed by figures; then it has the most words.
+    The header has the most expected names; then figures follow it, perhaps after a row of units; then it has the most
+    words.
     """
-    keys, figure = {_key(name) for name in expected}, re.compile(r"\W*\d").match
-    best: tuple[tuple[int, bool, int], str, int, list[str]] = ((0, False, 0), ",", 0, [])
+    keys, figure = {_key(name) for name in expected}, re.compile(FIGURE).search
+    best: tuple[tuple[int, int, int], str, int, int, list[str]] = ((0, 0, 0), ",", 0, 0, [])
     text = "\n".join(text.split("\n", HEAD)[:HEAD])
     for separator in SEPARATORS:
         reader, rows = _reader(text, separator), []
-        try:
-            for cells in islice(reader, HEAD):
+        with suppress(csv.Error):  # the rows so far may hold the header; the body reports its own faults
+            for cells in reader:
                 if any(cells := [cell.strip() for cell in cells[cells[:1] == ["#"] and separator == " " :]]):
-                    rows.append((reader.line_num, cells))
-        except csv.Error:
-            pass  # the rows so far may hold the header; the body reports its own faults
-        for (line, cells), (_, below) in zip(rows, [*rows[1:], (0, [])]):
-            words = [cell for cell in cells if cell and not figure(cell) and cell.lower() not in MISSING]
-            if words:
-                fits = any(map(figure, below)) and (separator != " " or len(below) == len(cells))
-                score = (len(keys & set(map(_key, cells))), fits, len(words))
-                if score > best[0]:
-                    best = (score, separator, line, cells)
+                    rows.append((reader.line_num, cells, any(map(figure, cells))))
+        rows += [(0, [], False)] * 2
+        for (line, cells, _), (next_line, below, figures), (_, _, later) in zip(rows, rows[1:], rows[2:]):
+            words = [cell for cell in cells if not figure(cell) and cell.lower() not in MISSING]
+            fits = (2 * figures or later) * (separator != " " or len(below) == len(cells))
+            score = (len(keys & set(map(_key, cells))), fits, len(words))
+            if (words or score[0]) and score > best[0]:
+                best = (score, separator, line, next_line if later and not figures else line, cells)
     return best[1:]

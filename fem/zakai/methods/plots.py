@@ -92,7 +92,7 @@ def law_figure(
             axes = stack(page, 2, 5.95, 9.8, 0.55, 3.8)
             ax = page.add_axes((0.075, 0.13, 0.36, 0.775))
             filled = maps.density(ax, sketch, values, law.mean[: law.shown + 1], law.mean[law.shown + 1 :])
-            page.colorbar(filled, page.add_axes((0.447, 0.13, 0.012, 0.775)), label="density", format="%.2g")
+            colour_bar(filled, page.add_axes((0.447, 0.13, 0.012, 0.775)), "density")
             ax.set_title(when)
         else:
             page = figure(9, 6.6)
@@ -196,6 +196,12 @@ def envelope(times: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.n
         return times, low, high
     starts = _bins(times)
     return times[starts], np.fmin.reduceat(low, starts), np.fmax.reduceat(high, starts)
+
+
+def colour_bar(filled: Any, ax: Any, label: str) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    ax.figure.colorbar(filled, ax, label=label, ticks=MaxNLocator(5), format="%.3g", spacing="proportional")
 
 
 def time_axis(ax: Any, clock: Clock) -> None:
