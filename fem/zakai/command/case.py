@@ -251,6 +251,6 @@ def _read_rates(path: Path) -> Any:
         rows, columns, entries, _, field, _ = mminfo(path)
         if field == "complex" or max(rows, columns, entries) > MAX_RATES:
             raise ValueError(f"expected at most {MAX_RATES} real rates and states")
-        return mmread(path)
+        return mmread(path, spmatrix=False)
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(f"model.rates: cannot read {path} as a Matrix Market file: {error}") from None

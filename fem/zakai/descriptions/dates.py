@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ORDERS = ("dmy", "mdy", "ymd")
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ])[0-9]{2}:[0-9]{2}:[0-5][0-9](?:\.[0-9]{1,6})?(Z?)"
 STAMP = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?<day>[^:]+?)"
     r"(?:(?:T|_|,? +)(?<hour>[01]?[0-9]|2[0-4]):(?<minute>[0-5][0-9])(?::(?<second>[0-5][0-9](?:[.,][0-9]+)?))?"
@@ -46,6 +47,12 @@ def read_dates(texts: pl.Series, place: Callable[[int], str], order: str | None,
 
     if order not in (None, *ORDERS):
         raise InputError(f"date_order: expected one of {', '.join(ORDERS)}, got {order!r}")
+    if zone is None and (plain := re.fullmatch(ISO, texts[0])):  # most files, read quickly
+        layout = f"%Y-%m-%d{plain[1]}%H:%M:%S%.f{plain[2]}"
+        if texts.str.contains(f"^{ISO}$").all():
+            stamps = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+            if not stamps.has_nulls():
+                return Dates(stamps.to_numpy(), bool(plain[2]))
     parts = texts.str.extract_groups(STAMP).struct.unnest()
     spelt = parts["day"].fill_null("")
     distinct = spelt.unique().sort()

@@ -19,7 +19,7 @@ from zakai.descriptions.dates import Dates, read_dates
 from zakai.errors import InputError, suggest
 
 SEPARATORS = ",;\t| "
-HEAD = 500  # the header lies within this many rows
+HEAD = 200  # the header lies within this many rows
 MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "missing", "\\n"]
 MISSING += ["-", "--", "–", "—", ".", "?"]
 # A number by its decimal mark, with or without groups of thousands; and one that reads both ways.
@@ -240,7 +240,7 @@ def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_]+", "_", name.strip().lstrip("#' ").casefold())
+    return "_".join(name.lstrip("#' ").casefold().replace("_", " ").split())
 
 
 def _reader(text: str, separator: str, strict: bool = False) -> Any:
@@ -259,7 +259,7 @@ def _header(text: str, expected: Sequence[str]) -> tuple[str, int, int, list[str
     keys, figure = {_key(name) for name in expected}, re.compile(FIGURE).search
     best: tuple[tuple[int, int, int], str, int, int, list[str]] = ((0, 0, 0), ",", 0, 0, [])
     text = "\n".join(text.split("\n", HEAD)[:HEAD])
-    for separator in SEPARATORS:
+    for separator in [s for s in SEPARATORS if s in text or s == ","]:
         reader, rows = _reader(text, separator), []
         with suppress(csv.Error):  # the rows so far may hold the header; the body reports its own faults
             for cells in reader:

@@ -1,5 +1,6 @@
 """Read a result folder back."""
 
+import csv
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,9 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     import polars as pl
 
     try:
-        frame = pl.read_csv(path, try_parse_dates=True, infer_schema_length=None)
+        with path.open(encoding="utf-8", newline="") as file:
+            names = next(csv.reader(file), None)  # polars leaves a header's quotes doubled
+        frame = pl.read_csv(path, new_columns=names, try_parse_dates=True, infer_schema_length=None)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise InputError(f"{path}: cannot read it ({str(error).splitlines()[0]}); run the case again") from None
     empty = [pl.col(c.name).cast(pl.Float64) for c in frame if c.null_count() == len(c) and c.dtype == pl.String]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,14 +36,16 @@ STYLE: Any = {
 TITLES = {"filter": "Filter", "smooth": "Smoother", "condition": "Conditioned law"}
 
 
-def save(draw: Callable[[], Any], path: Path) -> None:
-    """Write the figure that `draw` returns as a PNG, in the house style."""
+def save(draw: Callable[[], Any], path: Path, labels: Mapping[str, str]) -> None:
+    """Write the figure that `draw` returns as a PNG, in the house style and with some axis `labels` replaced."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from PIL import Image
 
     with rc_context(STYLE):
         canvas = FigureCanvasAgg(draw())
+        for axis in (axis for ax in canvas.figure.axes for axis in (ax.xaxis, ax.yaxis)):
+            axis.set_label_text(labels.get(axis.get_label_text(), axis.get_label_text()))
         canvas.draw()
     dpi = (canvas.figure.dpi,) * 2
     Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").save(path, "png", compress_level=1, dpi=dpi)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from zakai.operators.space import Sketch
 
 FIELD_BYTES = 16e6  # of one series of fields, unless their number is asked for
+GEOGRAPHIC = {"x": "x (km east)", "y": "y (km north)"}
 NODE_BYTES = {1: 60, 2: 80, 3: 120}  # about what a node adds to a file, by dimension
 
 
@@ -84,7 +85,7 @@ class Report:
     def picture(self, name: str, draw: Callable[[], Any]) -> None:
         """NAME.png, from the Matplotlib figure that `draw` returns, on rank 0 alone."""
         if self._pictures:
-            self.write(f"{name}.png", lambda path: plots.save(draw, path))
+            self.write(f"{name}.png", lambda path: plots.save(draw, path, GEOGRAPHIC if self.coast else {}))
 
     def fields(self, name: str, times: Iterable[float], sketch: Sketch | None, labels: Iterable[str]) -> None:
         """NAME.pvd and a VTU file a time. Rank 0's sketch holds, time by time, a field for each label."""
