@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -33,7 +34,8 @@ class Field:
     """
 
     def __init__(self, source: Any, label: str) -> None:
-        self.label, self.source = label, source.source if isinstance(source, Field) else source
+        self.label = label
+        self.source: Any = source.source if isinstance(source, Field) else source
         self.names: set[str] = set()
         self.axes: set[str] = set()
         self.labels: set[str] = set()  # the columns that hold labels, not numbers
@@ -107,7 +109,7 @@ class Field:
     def _build(self, source: Any, depth: int) -> Callable[[np.ndarray, Values], Any]:
         if isinstance(source, np.ndarray | np.generic):
             source = source.tolist()
-        if isinstance(source, Real) and not isinstance(source, bool) and not 1e308 < abs(source) != np.inf:
+        if isinstance(source, Real) and not isinstance(source, bool) and not _huge(source):
             return lambda x, values: np.float64(source)
         if isinstance(source, str):
             formula = Formula(source)
@@ -161,7 +163,7 @@ class Field:
                 if isinstance(entry, list | tuple):
                     return [nest(e) for e in entry]
                 entry = np.asarray(entry, dtype=float)
-                by_row = any(np.ndim(values.get(name)) == 2 for name in names)
+                by_row = any(np.ndim(values.get(name, 0)) == 2 for name in names)
                 if entry.ndim == 0 or (entry.ndim <= 1 + by_row and entry.shape[-1] in (points.shape[1], by_row)):
                     return entry[..., :count] if entry.ndim else entry
                 return [nest(e) for e in entry]
@@ -172,6 +174,11 @@ class Field:
         return call
 
 
+def _huge(value: Any) -> bool:
+    """Whether a number is finite, but at or past the end of the floats."""
+    return 1e308 <= abs(value) < np.inf
+
+
 def _label(label: Any) -> str:
     """A label, whatever its case, and whether or not a whole number was kept as a float."""
     return str(label).strip().casefold().removesuffix(".0")
@@ -179,7 +186,7 @@ def _label(label: Any) -> str:
 
 def number(value: Any, label: str, positive: bool = False) -> float:
     """A finite number, or an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e308:
+    if isinstance(value, bool) or not isinstance(value, Real) or _huge(value) or not math.isfinite(value):
         raise InputError(f"{label}: expected a finite number, got {value!r}")
     if positive and value <= 0:
         raise InputError(f"{label}: expected a positive number, got {value!r}")

@@ -91,10 +91,14 @@ class Formula:
         }
         return all(id(n) in inside for n in ast.walk(self._tree) if isinstance(n, ast.Name) and n.id == name)
 
-    def jumps_in(self, names: set[str]) -> bool:
-        """Whether a comparison or a remainder involves any of these variables."""
-        sharp = (n for n in ast.walk(self._tree) if isinstance(getattr(n, "op", n), ast.Compare | ast.Mod))
-        return any(_variables(node) & names for node in sharp)
+    def jumps_in(self, names: set[str], values: Mapping[str, float] | None = None) -> bool:
+        """Whether the formula may jump in any of these variables; given the constants, other than at thresholds."""
+        remainders = (n for n in ast.walk(self._tree) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod))
+        return any(_variables(node) & names for node in remainders) or any(
+            values is None or self._root(left, right, name, values) is None
+            for _, left, right in self._comparisons()
+            for name in (_variables(left) | _variables(right)) & names
+        )
 
     def _comparisons(self) -> Iterator[tuple[ast.Compare, ast.expr, ast.expr]]:
         for node in ast.walk(self._tree):

@@ -114,9 +114,10 @@ class Report:
         self.law("filter", posterior.filter, observations, picture=posterior.smoother is None)
         if posterior.smoother is not None:
             self.law("smooth", posterior.smoother, observations)
-        times = np.asarray(posterior.diagnostics["t"])
-        stamps = self.clock.stamps(times) if times.dtype.kind == "f" else times
-        self.table("diagnostics", posterior.diagnostics | {"t": stamps})
+        if posterior.diagnostics:
+            times = posterior.diagnostics["t"]
+            stamps = self.clock.stamps(times) if times.dtype.kind == "f" else times
+            self.table("diagnostics", posterior.diagnostics | {"t": stamps})
         self.summary |= posterior.summary()
 
     def _root(self, job: Callable[[], Any]) -> Any:

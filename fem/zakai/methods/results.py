@@ -46,6 +46,8 @@ class Law:
                 for i, axis in enumerate(AXES[: self.mean.shape[1]])
                 for name, series in (("mean", self.mean), ("sd", self.sd))
             }
+        for name in sorted({"t", *moments} & set(self.columns)):
+            raise InputError(f"expectations: the table has a column '{name}' already; choose another name")
         return {"t": self.clock.stamps(self.times), **moments, **self.columns}
 
     @property

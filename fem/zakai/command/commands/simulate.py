@@ -18,7 +18,7 @@ def run(case: Case, report: Report) -> None:
 
     keys = case.table("simulate", "horizon", "step")
     report.claim("data.csv", "truth.csv")
-    drawn = simulate(case.model, case.sensor, keys["horizon"], keys["step"], seed=case.seed)
+    drawn = simulate(case.model, case.sensor, keys["horizon"], keys["step"], case.seed, tolerance=case.solver.tolerance)
     data, clock, sensor = drawn.observations, case.clock, case.table("observations")
     report.clock = clock
     if "position" in sensor:
@@ -28,4 +28,4 @@ def run(case: Case, report: Report) -> None:
     report.table("data", {sensor.get("time", "t"): clock.stamps(data.times), **channels, **data.columns})
     report.table("truth", {"t": clock.stamps(drawn.times), **dict(zip("xyz", drawn.states.T))})
     report.picture("simulate", lambda: plots.simulation_figure(drawn.times, drawn.states, data, clock))
-    report.summary |= {"error_estimate": getattr(drawn, "error_estimate", None), "unknowns": 0}
+    report.summary |= {"error_estimate": None, "unknowns": 0, "absorbed": drawn.absorbed}
