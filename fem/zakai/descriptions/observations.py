@@ -97,7 +97,11 @@ class Samples(Observations):
         super().__init__(times, values, h, noise, columns, time_unit)
         if correlation is not None and len(self.h) != 2:
             raise InputError(f"correlation: needs two channels, but h has {len(self.h)}")
-        extras = {"degrees_of_freedom": degrees_of_freedom, "correlation": correlation, "log_likelihood": log_likelihood}
+        extras = {
+            "degrees_of_freedom": degrees_of_freedom,
+            "correlation": correlation,
+            "log_likelihood": log_likelihood,
+        }
         self.extras = {label: Field(source, label) for label, source in extras.items() if source is not None}
         self.fields += self.extras.values()
         self.observed = ~np.isnan(self.values).all(1)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from scipy import sparse
 
-if TYPE_CHECKING:
-    from zakai.operators.matrix import Matrix
+from zakai.descriptions.field import Field, Values
+from zakai.descriptions.model import Model, Point
+from zakai.errors import InputError
+from zakai.operators.generator import Generator
+from zakai.operators.matrix import Matrix
+from zakai.parallel import together, total
+
+SHARED = 3000  # a space with fewer unknowns lives whole on every rank
+Density = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,22 +37,100 @@ class Sketch:
     axes: tuple[np.ndarray, ...] | None = None
 
 
+class Unseen(Exception):
+    """A density vanishes at every quadrature point, though it may not between them."""
+
+
 class Space(ABC):
     """Nodes shared among the ranks of `comm`: this rank's `nodes` have shape (d, n), of `size` in all.
 
     A function is its n values f at the nodes; a measure is n weights w = Mp for its density p; they pair as w·f.
+    The state stops for good at nodes that are not `alive`, those on absorbing and open boundaries.
     A small space lives whole on every rank, with `comm` = COMM_SELF. Every method is collective over `comm`.
     """
 
     comm: MPI.Comm
     size: int
+    degree: int
     nodes: np.ndarray
+    alive: np.ndarray
     volumes: np.ndarray  # the weights of Lebesgue measure
     mass: Matrix | None = None  # M, where it is not the diagonal of volumes
+    states = 0  # their number, on a chain
+
+    @property
+    def dimension(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def sides(self) -> list[tuple[np.ndarray, Any]]:
+        """Copies of the nodes, moved to either side of any jump in the formulas, with their shares in a mean."""
+        return [(self.nodes, 1.0)]
+
+    def sample(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A function of points (d, n) at the nodes; on a jump, the mean of both sides."""
+        sides = self.sides
+        with together(self.comm):
+            values = function(self.nodes) if len(sides) == 1 else sum(function(x) * share for x, share in sides)
+        return np.asarray(values)
+
+    def interpolate(self, field: Field, values: Values) -> np.ndarray:
+        """A scalar field at the nodes."""
+        return self.sample(lambda x: np.broadcast_to(field(x, values, self.states), x.shape[1:]))
 
     def density(self, weights: np.ndarray) -> np.ndarray:
         """The density p = M⁻¹w at the nodes, for one measure or for each row."""
         return weights / self.volumes
+
+    def weights(self, density: np.ndarray) -> np.ndarray:
+        """The weights w = Mp, for one density or for each row."""
+        return density * self.volumes
+
+    def observable(self, functions: np.ndarray) -> np.ndarray:
+        """Functions as they pair with a measure that vanishes on absorbing walls and is kept on `alive` nodes alone."""
+        return functions
+
+    def law(self, law: Field | Point, values: Values, label: str = "prior") -> np.ndarray:
+        """The weights of a point, or of a density scaled to mass 1."""
+        if isinstance(law, Point):
+            return self.probes(np.array([law.at]), label=label).toarray()[0]
+
+        def density(x: np.ndarray) -> np.ndarray:
+            found = np.broadcast_to(law(x, values, self.states), x.shape[1:])
+            if (found < 0).any():
+                place = ", ".join(f"{c:.6g}" for c in x[:, found.argmin()])
+                raise InputError(f"{law.label}: a density cannot be negative, but it is {found.min():.6g} at ({place})")
+            return found
+
+        weights = self.load(density)
+        mass = total(self.comm, weights.sum())
+        if not mass > 1e-300:
+            raise Unseen(law)
+        return weights / mass
+
+    def evaluate(self, functions: np.ndarray, points: np.ndarray, axis: int | None = None) -> np.ndarray:
+        """Functions (..., n), or their derivatives along an axis, at points (m, d): of shape (..., m), on every rank."""
+        return total(self.comm, (self.probes(points, axis) @ functions.T).T)
+
+    @abstractmethod
+    def probes(self, points: np.ndarray, axis: int | None = None, label: str = "probes") -> sparse.csr_array:
+        """This rank's basis functions, or their derivatives along an axis, at points (m, d): of shape (m, n)."""
+
+    @abstractmethod
+    def load(self, density: Density) -> np.ndarray:
+        """The weights ∫ density·φ."""
+
+    @abstractmethod
+    def coefficients(self, model: Any, values: Values) -> Any:
+        """What the generator is linear in, as an array: drift and diffusion at the nodes, or a chain's rates."""
+
+    @abstractmethod
+    def generator(self, coefficients: Any) -> Generator:
+        """The generator with these coefficients."""
+
+    @abstractmethod
+    def roughness(self, densities: np.ndarray) -> np.ndarray:
+        """The mass in the highest modes of each row of densities, zone by zone; the ranks' parts add up."""
 
     @abstractmethod
     def sketch(self, values: np.ndarray) -> Sketch | None:
@@ -52,3 +139,56 @@ class Space(ABC):
     @abstractmethod
     def function(self, values: np.ndarray) -> Any:
         """A function as a `dolfinx.fem.Function`."""
+
+
+class Continuum(Space):
+    """A finite element space. With D = ½σσᵀ, the density p and the flux terms ap and Dp are all interpolated in it:
+
+        ⟨p, 𝒜f⟩ = ∫ (ap)·∇f − (∇·(Dp))·∇f,    A = Σ diag(a_i) G_i − Σ diag(D_ij) K_ij,
+
+    with G_i = ∫φ ∂_iφ and K_ij = ∫∂_iφ ∂_jφ. So no coefficient is differentiated, and a new one only scales rows.
+    """
+
+    def coefficients(self, model: Any, values: Values) -> np.ndarray:
+        """Of shape (1 + d, d, n): the drift, then the rows of D."""
+
+        def at(x: np.ndarray) -> np.ndarray:
+            sigma = model.sigma_at(x, values)
+            return np.concatenate([model.drift_at(x, values)[None], np.einsum("ikn,jkn->ijn", sigma, sigma) / 2])
+
+        return self.sample(at) * self.alive
+
+    @abstractmethod
+    def term(self, i: int, j: int | None = None) -> sparse.csr_array:
+        """This rank's rows of G_i, or of the symmetric part of K_ij; over the volumes, where the mass is diagonal."""
+
+    def assemble(self, coefficients: np.ndarray) -> sparse.csr_array:
+        """This rank's rows of A."""
+        drift, diffusion = coefficients[0], coefficients[1:]
+        scales: dict[tuple[int, int | None], np.ndarray] = {(i, None): a for i, a in enumerate(drift)}
+        scales |= {(i, j): -(2 - (i == j)) * diffusion[i, j] for i in range(len(drift)) for j in range(i + 1)}
+        used = total(self.comm, np.array([scale.any() for scale in scales.values()], float))
+        rows = sparse.csr_array((self.nodes.shape[1], self.size))
+        for key in (key for key, count in zip(scales, used) if count):
+            rows = rows + scale_rows(self.term(*key), scales[key])
+        return rows
+
+
+def scale_rows(matrix: sparse.csr_array, scales: np.ndarray) -> sparse.csr_array:
+    data = matrix.data * np.repeat(scales, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def outside(label: str, point: np.ndarray) -> InputError:
+    place = ", ".join(f"{c:.10g}" for c in point)
+    return InputError(f"{label}: the point ({place}) lies outside the domain; move it inside")
+
+
+def share(comm: MPI.Comm, unknowns: float) -> MPI.Comm:
+    """The communicator for a space of this size."""
+    return comm if unknowns >= SHARED else MPI.COMM_SELF
+
+
+def constants(model: Model, time: float = 0.0) -> dict[str, float]:
+    """The values that a model's formulas see at a time."""
+    return {**model.parameters, "t": time}

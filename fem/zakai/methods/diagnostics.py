@@ -1,0 +1,56 @@
+"""How well the filter predicted each observation."""
+
+import numpy as np
+
+from zakai.descriptions.observations import Path
+from zakai.parallel import together, total
+from zakai.sweeps.block import Block
+from zakai.sweeps.sweep import Sweep
+
+
+class Diagnostics:
+    """Each observed row's predictive log-density, innovations y − π(h) or ΔZ − π(h)Δt, and residuals. Collective."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._data = sweep, sweep.problem.observations
+        rows = sweep.timeline.row
+        self._first = (rows >= 0) & (np.diff(rows, prepend=-1) != 0)  # the event that first uses each row
+        self._innovations, self._residuals = np.full((2, *self._data.values.shape), np.nan)
+
+    def add(self, block: Block) -> None:
+        sweep, data, space, model = self._sweep, self._data, self._sweep.space, self._sweep.problem.model
+        local = np.flatnonzero(self._first[block.events.start : block.events.stop])
+        every = sweep.timeline.row[block.events.start + local]
+        for channel, field in enumerate(data.h):
+            path = isinstance(data, Path)
+            seen = ~np.isnan((data.slopes if isinstance(data, Path) else data.values)[every, channel])
+            if not seen.any():
+                continue
+            rows = every[seen]
+            ahead = block.ahead if len(rows) == len(block.events) else block.ahead[local[seen]]
+            values = data.row_values(model, rows, data.times[rows])
+            with together(space.comm):
+                h, noise = field(space.nodes, values, space.states), data.scale(channel, model, space.nodes, values)
+            parts = (space.alive * f for f in (1.0, h, h * h, noise * noise))
+            sums = total(space.comm, np.array([ahead @ f if f.ndim == 1 else np.vecdot(ahead, f) for f in parts]))
+            with np.errstate(all="ignore"):
+                mean, square, scatter = sums[1:] / sums[0]
+                spread = np.maximum(square - mean**2, 0)
+                if path:
+                    step = data.times[rows + 1] - data.times[rows]
+                    miss, variance = (data.slopes[rows, channel] - mean) * step, (scatter + spread * step) * step  # type: ignore[union-attr]
+                else:
+                    miss, variance = data.values[rows, channel] - mean, scatter + spread
+                self._innovations[rows, channel], self._residuals[rows, channel] = miss, miss / np.sqrt(variance)
+
+    def table(self) -> dict[str, np.ndarray]:
+        data, timeline = self._data, self._sweep.timeline
+        # Survival between two rows counts toward the later one.
+        used = np.flatnonzero(timeline.row >= 0)
+        shares = np.diff(np.cumsum(self._sweep.log_totals)[used], prepend=0)
+        log_density, rows = np.bincount(timeline.row[used], shares, len(data.times)), np.flatnonzero(data.observed)
+        table = {"t": data.clock.stamps(data.times[rows + isinstance(data, Path)]), "log_density": log_density[rows]}
+        for channel in range(len(data.h)):
+            table[f"innovation_{channel}"] = self._innovations[rows, channel]
+            table[f"residual_{channel}"] = self._residuals[rows, channel]
+        return table

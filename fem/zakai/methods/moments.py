@@ -1,0 +1,146 @@
+"""Gathers a law's moments from the blocks of a sweep, and measures how far two laws are apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from zakai.descriptions.field import Field
+from zakai.descriptions.model import Point
+from zakai.methods.results import Law
+from zakai.operators.grid import Grid
+from zakai.parallel import total
+from zakai.sweeps.block import Block
+from zakai.sweeps.control import Difference
+from zakai.sweeps.sweep import Sweep
+
+FIELD_BYTES = 2e8  # a rank, for the whole laws that are kept
+TABLE = 2e8  # entries in a chain's table of probabilities
+
+
+class Moments:
+    """The law at the reported times: its moments, `expectations`, and up to `fields` whole laws. All is collective.
+
+    Along a periodic axis the mean is the direction of E e^(iθ), and the deviation √(−2 log R) for its length R.
+    """
+
+    def __init__(self, sweep: Sweep, expectations: Mapping[str, Field] | None = None, fields: int = 0) -> None:
+        self.sweep, self.space, self._expectations = sweep, sweep.space, expectations or {}
+        space, count = sweep.space, len(sweep.timeline.reports)
+        self.mean, self.sd = np.zeros((2, count, space.dimension))
+        self.probabilities = np.zeros((count, space.states)) if 0 < count * space.states <= TABLE else None
+        self.expected = {name: np.zeros((2, count)) for name in self._expectations}  # means and deviations
+        self.weights: dict[int, np.ndarray] = {}
+        fields = min(fields * sweep.final, int(FIELD_BYTES * space.comm.size / 8 / space.size) + 1, count)
+        self._kept = np.unique(np.linspace(count - 1, 0, fields).round().astype(int))
+        self._periods = [np.ptp(line.edges) * line.periodic for line in space.lines] if isinstance(space, Grid) else []
+        self._centre = total(space.comm, space.nodes.sum(1)) / space.size
+        x = space.nodes - self._centre[:, None]
+        first, second = x.copy(), x * x
+        for axis in np.flatnonzero(self._periods):
+            angle = 2 * np.pi * x[axis] / self._periods[axis]
+            first[axis], second[axis] = np.cos(angle), np.sin(angle)
+        self._plain = np.vstack([np.ones(x.shape[1]), first, second])
+        self._walled = space.observable(self._plain)
+
+    def add(self, block: Block) -> None:
+        timeline = self.sweep.timeline
+        low, high = np.searchsorted(timeline.reports, [block.events.start, block.events.stop])
+        rows = np.arange(low, high)
+        # Absorbing walls have touched neither the start nor, the future being 0 on them, the smoother.
+        walled = timeline.reports[rows] >= timeline.moved
+        if block.future is not None:
+            walled = timeline.reports[rows] >= max(timeline.last, timeline.moved)
+        for part, wall in ((rows[walled], True), (rows[~walled], False)):
+            if len(part):
+                self._add(block, part, wall)
+
+    def _add(self, block: Block, rows: np.ndarray, walled: bool) -> None:
+        space, timeline, d = self.space, self.sweep.timeline, self.space.dimension
+        local = timeline.reports[rows] - block.events.start
+        law = block.law if len(local) == len(block.events) else block.law[local]
+        if walled and block.future is not None and self._walled is not self._plain:
+            law = block.ahead[local] * block.weight[local]
+        sums = total(space.comm, law @ (self._walled if walled else self._plain).T)
+        mass = sums[:, :1]
+        for row in local[~((mass[:, 0] > 1e-290) & np.isfinite(mass[:, 0]))][:1]:
+            self.sweep.fail(block.events[row])
+        with np.errstate(all="ignore"):
+            first, second = sums[:, 1 : d + 1] / mass, sums[:, d + 1 :] / mass
+            mean, variance = self._centre + first, second - first**2
+            # A law far narrower than its distance from the centre needs a second pass.
+            for axis in range(d):
+                if self._periods and self._periods[axis]:
+                    turn, length = self._periods[axis] / (2 * np.pi), np.hypot(first[:, axis], second[:, axis])
+                    low = space.lines[axis].edges[0]  # type: ignore[attr-defined]
+                    angle = np.arctan2(second[:, axis], first[:, axis]) * (length > 1e-12)
+                    mean[:, axis] = low + (self._centre[axis] + turn * angle - low) % self._periods[axis]
+                    variance[:, axis] = -2 * np.log(length.clip(1e-12, 1)) * turn**2
+                elif (narrow := variance[:, axis] < 1e-5 * second[:, axis]).any() and self._walled is self._plain:
+                    squares = (space.nodes[axis] - mean[narrow, axis, None]) ** 2
+                    variance[narrow, axis] = total(space.comm, np.vecdot(law[narrow], squares)) / mass[narrow, 0]
+            self.mean[rows], self.sd[rows] = mean, np.sqrt(abs(variance))
+            if self.probabilities is not None:
+                columns = space.nodes[0].astype(int) if space.comm.size > 1 else slice(None)
+                self.probabilities[rows[0] : rows[-1] + 1, columns] = law / mass
+            for name, field in self._expectations.items():
+                self.expected[name][:, rows] = self._expect(field, law / mass, timeline.problem.reported[rows], walled)
+            for i in np.flatnonzero(np.isin(rows, self._kept)) if len(self._kept) else ():
+                smooth = space.mass is not None and timeline.reports[rows[i]] >= timeline.moved
+                weights = space.weights(block.density(space, local[i : i + 1])[0]) if smooth else law[i]
+                self.weights[int(rows[i])] = weights / total(
+                    space.comm, weights @ (self.sweep.one if smooth else self._plain[0])
+                )
+
+    def _expect(self, field: Field, law: np.ndarray, times: np.ndarray, walled: bool) -> np.ndarray:
+        space, values = self.space, {**self.sweep.problem.model.parameters, "t": times[:, None]}
+
+        def powers(x: np.ndarray) -> np.ndarray:
+            f = np.atleast_2d(field(x, values, space.states))
+            return np.broadcast_to(f, (len(f), x.shape[1])) ** np.array([1, 2])[:, None, None]
+
+        functions = space.sample(powers)
+        if walled:
+            functions = np.array([space.observable(f) for f in functions])
+        mean, square = total(space.comm, np.vecdot(law, functions))
+        return np.array([mean, np.sqrt(abs(square - mean**2))])
+
+    def law(self) -> Law:
+        problem = self.sweep.problem
+        for point, time in (problem.model.prior, problem.start), (problem.end, problem.finish):
+            if isinstance(point, Point):
+                self.mean[problem.reported == time], self.sd[problem.reported == time] = point.at, 0
+        probabilities = None if self.probabilities is None else total(self.space.comm, self.probabilities)
+        columns = {name: series[0] for name, series in self.expected.items()}
+        weights, clock = dict(sorted(self.weights.items())), problem.observations.clock
+        return Law(problem.reported, self.mean, self.sd, probabilities, columns, clock, self.space, weights)
+
+    def errors(self, fine: Moments) -> np.ndarray:
+        """Each row's distance from a finer run, in the units of the tolerance. Collective."""
+        a, b = self.law(), fine.law()
+        if a.probabilities is not None and b.probabilities is not None:
+            errors = abs(a.probabilities - b.probabilities).max(1)
+        else:
+            shift, unit = abs(a.mean - b.mean), np.maximum(b.sd, 1.0 if self.space.states else 1e-300)
+            for axis in np.flatnonzero(self._periods):
+                period = self._periods[axis]
+                shift[:, axis] = np.minimum(shift[:, axis], period - shift[:, axis])
+                # A law near the uniform one has hardly any direction.
+                unit[:, axis] /= np.minimum(100 * np.exp(-((2 * np.pi * b.sd[:, axis] / period) ** 2) / 2), 1)
+            errors = (np.maximum(shift, abs(a.sd - b.sd)) / unit).max(1)
+        for name, (mean, sd) in fine.expected.items():
+            unit = max(sd.max(), 1e-6 * abs(mean).max(), 1e-300)
+            errors = np.maximum(errors, abs(self.expected[name][0] - mean) / unit)
+        return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+
+
+def difference(coarse: list[Moments], fine: list[Moments]) -> Difference:
+    """The distance between two runs' laws and evidence. Over a long series, its mean square counts too."""
+    problem = fine[0].sweep.problem
+    errors = np.max([a.errors(b) for a, b in zip(coarse, fine)], axis=0)
+    evidence = abs(coarse[0].sweep.log_evidence - fine[0].sweep.log_evidence) / problem.count**0.5
+    spread = 2.5 * np.sqrt(np.mean(errors**2)) if len(errors) >= 50 else 0.0
+    worst = np.argpartition(-errors, min(len(errors) - 1, 16))[:16]
+    worst = worst[np.argsort(-errors[worst])]
+    return Difference(float(np.max([errors.max(), evidence, spread])), tuple(problem.reported[worst].tolist()))

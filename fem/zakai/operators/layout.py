@@ -1,0 +1,227 @@
+"""Layouts: where the cells of a space lie, and how they follow its roughness. Each is the same on every rank."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, comb, prod
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.cells import Cells
+from zakai.descriptions.domain import Box
+from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.model import Diffusion, Model
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError
+from zakai.operators.space import Space, share
+from zakai.operators.states import States
+
+GRADING = 0.7  # a grid's cells widen by at most this share of their distance from a narrower one
+
+
+class Layout(ABC):
+    comm: MPI.Comm
+
+    @abstractmethod
+    def space(self, degree: int, inset: bool = False) -> Space:
+        """The space of a degree. `inset` draws a box's open sides in a little, to show what they cost. Collective."""
+
+    @abstractmethod
+    def unknowns(self, degree: int) -> float:
+        """About the size of that space."""
+
+    def memory(self, degree: int) -> float:
+        """About the GB that each rank needs to work on it."""
+        return 0.0
+
+    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> Layout:
+        """The layout on which each zone's roughness at this degree should be `excess` times smaller."""
+        return self
+
+    def halved(self) -> Layout:
+        """The layout with every cell halved."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class ChainLayout(Layout):
+    states: int
+    comm: MPI.Comm
+
+    def space(self, degree: int, inset: bool = False) -> Space:
+        return States(self.states, self.comm)
+
+    def unknowns(self, degree: int) -> float:
+        return self.states
+
+
+@dataclass(frozen=True, eq=False)
+class BoxLayout(Layout):
+    """The cells' `edges` along each axis. The `seams`, where formulas jump, are always among them."""
+
+    edges: tuple[np.ndarray, ...]
+    seams: tuple[tuple[float, ...], ...]
+    boundary: Mapping[str, str]
+    comm: MPI.Comm
+
+    def space(self, degree: int, inset: bool = False) -> Space:
+        from zakai.operators.grid import Grid
+
+        edges = [e.copy() for e in self.edges]
+        for axis, e in zip(AXES, edges):
+            for end, inner, side in (0, 1, "min"), (-1, -2, "max"):
+                if inset and self.boundary[f"{axis}_{side}"] == "open":
+                    e[end] += 0.08 * (e[inner] - e[end])
+        return Grid(edges, degree, self.boundary, self.comm, self.seams)
+
+    def unknowns(self, degree: int) -> float:
+        return prod((len(e) - 1) * degree + 1 for e in self.edges)
+
+    def memory(self, degree: int) -> float:
+        return _box_memory(self.unknowns(degree), len(self.edges), degree, self.comm)
+
+    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> BoxLayout:
+        parts = np.split(excess, np.cumsum([len(e) - 1 for e in self.edges])[:-1])
+        most, edges = (6, 4, 2.5)[len(parts) - 1], []
+        for old, part, seams in zip(self.edges, parts, self.seams):
+            # Roughness levels off on cells far too wide, and a line can afford to overshoot.
+            sizes = np.diff(old) / np.clip(
+                part ** (1 / (degree + 1) if len(parts) > 1 else 0.3), 0.7 if coarsen else 1, most
+            )
+            edges.append(_spaced(old, sizes, seams) if coarsen or (part > 1).any() else old)
+        return replace(self, edges=tuple(edges))
+
+    def halved(self) -> BoxLayout:
+        return replace(self, edges=tuple(np.sort(np.append(e, (e[1:] + e[:-1]) / 2)) for e in self.edges))
+
+    @property
+    def outermost(self) -> np.ndarray:
+        """The zone at each side, of shape (d, 2)."""
+        ends = np.cumulative_sum([len(e) - 1 for e in self.edges], include_initial=True)
+        return np.c_[ends[:-1], ends[1:] - 1]
+
+    def widened(self, room: np.ndarray) -> BoxLayout:
+        """With each side (d, 2) moved out by `room`, in cells about as wide as its outermost one."""
+        edges = []
+        for old, (low, high) in zip(self.edges, room):
+            for sign, extra in (-1, low), (1, high):
+                old = np.sort(sign * old)
+                if extra > 0:
+                    count = int(np.clip(round(0.8 * extra / (old[-1] - old[-2])), 0, 16)) + 1
+                    old = np.append(old[:-2], np.linspace(old[-2], old[-1] + extra, count + 1))
+                old = np.sort(sign * old)
+            edges.append(old)
+        return replace(self, edges=tuple(edges))
+
+
+def _box_memory(unknowns: float, dimension: int, degree: int, comm: MPI.Comm) -> float:
+    return unknowns * (400 + 70 * dimension * (degree + 2)) / comm.size / 1e9
+
+
+def _spaced(edges: np.ndarray, sizes: np.ndarray, seams: Iterable[float]) -> np.ndarray:
+    """New edges through the seams, with cells no wider than `sizes` on the old cells, and graded."""
+    fractions = np.append(np.geomspace(1e-3, 0.5, 14), 1 - np.geomspace(0.4, 1e-3, 13))
+    x = (edges[:-1, None] + np.diff(edges)[:, None] * np.append(0, fractions)).ravel()
+    x, size = np.append(x, edges[-1]), np.append(np.repeat(sizes, len(fractions) + 1), sizes[-1])
+    ramp = GRADING * (x - x[0])
+    rising, falling = np.minimum.accumulate(size - ramp) + ramp, np.minimum.accumulate((size + ramp)[::-1])[::-1] - ramp
+    # Cells may double from one to the next, so a narrow one governs only from its own width away.
+    size = np.minimum(size, 1.5 * np.minimum(rising, falling))
+    count = np.cumulative_sum(np.diff(x) * 2 / (size[1:] + size[:-1]), include_initial=True)
+    fixed, found = np.unique([edges[0], *(s for s in seams if edges[0] < s < edges[-1]), edges[-1]]), []
+    for low, high in zip(fixed, fixed[1:]):
+        first, last = np.interp([low, high], x, count)
+        found += [low, *np.interp(np.linspace(first, last, max(ceil(last - first - 0.1), 1) + 1), count, x)[1:-1]]
+    return np.array([*found, edges[-1]])
+
+
+@dataclass(frozen=True, eq=False)
+class MeshLayout(Layout):
+    cells: Cells
+    boundary: Mapping[str, str]
+    comm: MPI.Comm
+    options: Mapping[str, Any]
+
+    @cached_property
+    def _mesh(self) -> tuple[Any, np.ndarray, MPI.Comm]:
+        from dolfinx.mesh import exterior_facet_indices
+
+        from zakai.operators.meshing import distribute
+
+        comm = share(self.comm, self.unknowns(3))
+        mesh, tags = distribute(self.cells, comm)
+        walls = exterior_facet_indices(mesh.topology)
+        absorbs = np.full(len(walls), self.boundary["default"] == "absorbing")
+        for name, kind in self.boundary.items():
+            if name != "default":
+                absorbs[np.isin(walls, tags[name])] = kind == "absorbing"
+        return mesh, walls[absorbs], comm
+
+    def space(self, degree: int, inset: bool = False) -> Space:
+        from zakai.operators.elements import Elements
+
+        mesh, absorbing, comm = self._mesh
+        return Elements(mesh, degree, absorbing, comm, self.options)
+
+    def unknowns(self, degree: int) -> float:
+        cells = len(self.cells.nodes) / {"triangle": 2, "tetrahedron": 5}.get(self.cells.kind, 1)
+        return cells * degree ** self.cells.points.shape[1]
+
+    def memory(self, degree: int) -> float:
+        d = self.cells.points.shape[1]
+        return self.unknowns(degree) * (1500 if d > 1 else 500) * (1 + comb(degree + d, d) / 12) / self.comm.size / 1e9
+
+    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> MeshLayout:
+        from zakai.operators.refine import refine
+
+        cells, gain = self.cells, 2.0 ** (degree + self.cells.points.shape[1])
+        for _ in range(2 if cells.kind in ("interval", "triangle") else 1):
+            if (excess > 1).any():
+                cells, parent = refine(cells, excess > 1)
+                excess = excess[parent] / gain / 2
+        return self if cells is self.cells else replace(self, cells=cells)
+
+    def halved(self) -> MeshLayout:
+        return self.refined(np.full(len(self.cells.nodes), 2.0), 1)
+
+
+def first_layout(
+    model: Model, solver: Solver, comm: MPI.Comm, fields: Iterable[Field] = (), focus: np.ndarray | None = None
+) -> Layout:
+    """The solver's fixed layout, or a coarse one. `fields` may jump; a polygon is meshed toward `focus`."""
+    if not isinstance(model, Diffusion):
+        return ChainLayout(model.states, comm)
+    d, degree = model.dimension, (solver.degree or 4) + 1
+    counts = [int(count) for count in np.ravel(np.array(solver.cells or (16, 8, 5)[d - 1], dtype=object))]
+
+    def afford(memory: float) -> None:
+        if memory > solver.memory:
+            raise InputError(
+                f"cells: {solver.cells} need about {memory:.2g} GB a rank, and the budget is {solver.memory:g}; "
+                "take fewer cells or more ranks, or raise memory"
+            )
+
+    if not isinstance(model.domain, Box):
+        from zakai.operators.meshing import initial_cells
+
+        layout = MeshLayout(initial_cells(model.domain, comm, focus), model.boundary, comm, solver.petsc)  # type: ignore[arg-type]
+        if solver.cells:
+            afford(layout.memory(degree) * prod(counts) / len(layout.cells.nodes))
+            while len(layout.cells.nodes) < prod(counts):
+                layout = layout.halved()
+        return layout
+    if len(counts) not in (1, d):
+        raise InputError(f"cells: expected one number, or one for each of {d} axes; got {solver.cells}")
+    counts *= d // len(counts)
+    if solver.cells:
+        afford(_box_memory(prod(count * degree + 1.0 for count in counts), d, degree, comm))
+    fields = list(fields)
+    seams = tuple(tuple(sorted({s for f in fields for s in f.thresholds(a, model.parameters)})) for a in AXES[:d])
+    edges = [np.linspace(*ends, count + 1) for ends, count in zip(model.domain.bounds, counts)]
+    edges = [_spaced(e, np.diff(e), s) if s and not solver.cells else e for e, s in zip(edges, seams)]
+    return BoxLayout(tuple(edges), seams, model.boundary, comm)

@@ -1,0 +1,135 @@
+"""Advance measures by e^(tQᵀ) and functions by e^(tQ), with whichever series is cheapest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from math import ceil, log2
+from typing import Any
+
+import numpy as np
+
+from zakai.errors import Refusal
+from zakai.operators.generator import Generator
+from zakai.operators.matrix import DIRECT_3D, Inverse, Matrix
+from zakai.operators.series import Series, coefficients, polynomial, rational, uniformised
+from zakai.parallel import total
+
+PIECE = 12.0  # the most surprise that one step of a series is asked to resolve
+PATIENCE = 4 * 3600  # seconds of estimated work on one gap
+FACTORISATIONS = 6  # kept at once
+COMPILE = 0.25  # seconds of sparse products that repay loading the compiled kernel
+
+
+class Propagator:
+    """e^(tQ) to within e^(−depth), as a fixed series in sparse products or solves. Its rounding errors are local.
+
+    `surprise` is how many more e-folds the result must resolve, because data will magnify its tail that much.
+    `steps` is how often the propagator will be used, which set-up costs are weighed against.
+    """
+
+    def __init__(
+        self, generator: Generator, depth: float, steps: int = 1, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.generator, self.depth, self._steps, self._options = generator, depth, steps, options
+        self._plans: dict[tuple[int, int], tuple[Series, float]] = {}
+        self._inverses: dict[float, Inverse] = {}
+        self._kernels: dict[bool, Any] = {}
+
+    def plan(self, time: float, surprise: float = 0.0) -> tuple[Series, float]:
+        """The series for a gap, and a rough cost in seconds. Gaps within 19% of each other share one."""
+        key = ceil(4 * log2(time)), ceil(surprise)
+        if key not in self._plans:
+            self._plans[key] = self._choose(2 ** (key[0] / 4), key[1])
+        return self._plans[key]
+
+    def _choose(self, time: float, surprise: float) -> tuple[Series, float]:
+        generator, pieces = self.generator, max(ceil(surprise / PIECE), 1)
+        spectrum, n, entries = generator.spectrum, generator.size, generator.matrix.entries
+        product, depth = 4e-10 * entries + 8e-6, self.depth + surprise / pieces
+        options = []
+        if not generator.dimension:
+            series = uniformised(spectrum, time, self.depth + surprise)
+            return series, series.work * product
+        if generator.mass is None:
+            series = polynomial(spectrum, time, depth, pieces)
+            options.append((series, series.work * product))
+        if generator.mass is not None or series.work > 80 * pieces:
+            if generator.dimension == 3 and n > DIRECT_3D:
+                solve, factor = 400 * product, 50 * product
+            else:
+                fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
+                solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
+            series = rational(spectrum, time, depth, pieces, self.depth)
+            options.append((series, series.work * solve + 3 * factor / self._steps))
+        return min(options, key=lambda option: option[1])
+
+    def advance(self, vectors: np.ndarray, time: float, forward: bool, surprise: float = 0.0) -> np.ndarray:
+        """A measure moved forward, or a function moved back, by `time`; or each row of an array. Collective."""
+        if time == 0 or self.generator.spectrum.decay == 0:
+            return vectors
+        series, seconds = self.plan(time, surprise)
+        weights, comm = coefficients(series, time), self.generator.matrix.comm
+        apply = self._summation(series, forward, vectors.ndim == 1 and seconds * self._steps > COMPILE)
+        for done in range(1, series.substeps + 1):
+            before, vectors = vectors, apply(weights, vectors)
+            if series.substeps > 16 and done % 4 == 0:
+                # Once a step changes no weight, the remaining steps would not either.
+                moving = abs(vectors - before) > 1e-13 * abs(before)
+                if not total(comm, moving.sum()) or not np.isfinite(total(comm, vectors.sum())):
+                    break
+                if seconds > PATIENCE * comm.size and done * seconds > 20 * series.substeps:
+                    raise Refusal(
+                        f"a gap of {time:.6g} needs {series.work:.2g} operations on {self.generator.size} unknowns, "
+                        "as the model is that much faster; loosen the tolerance, or shorten the gap"
+                    )
+        return vectors
+
+    def _summation(self, series: Series, forward: bool, heavy: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        if heavy and not series.pole:
+            if forward not in self._kernels:
+                from zakai.operators.kernels import Sliced
+
+                matrix = self.generator.matrix
+                self._kernels[forward] = Sliced.of(matrix.T if forward else matrix)
+            if kernel := self._kernels[forward]:
+                return lambda weights, vector: kernel.sum(series, weights, vector)
+
+        def apply(weights: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+            result = weights[0] * vectors
+            for weight, term in zip(weights[1:], self.terms(series, vectors, forward)):
+                result += weight * term
+            return result
+
+        return apply
+
+    def operator(self, series: Series, forward: bool) -> Callable[[np.ndarray], np.ndarray]:
+        """The series' X on functions, or its transpose on measures."""
+        matrix, mass = self.generator.matrix, self.generator.mass
+        if not series.pole:
+            return matrix.T if forward else matrix
+        inverse, weigh = self.inverse(series.pole), mass or (lambda vectors: vectors)
+        return (lambda w: weigh(inverse(w, transpose=True))) if forward else (lambda f: inverse(weigh(f)))
+
+    def terms(self, series: Series, vectors: np.ndarray, forward: bool) -> Iterator[np.ndarray]:
+        """T_1 v, T_2 v and so on without end."""
+        operator, before, scale = self.operator(series, forward), None, 1 / series.focus
+        while True:
+            term = operator(vectors)
+            term -= series.centre * vectors
+            term *= scale
+            if before is not None and series.sign:
+                (np.add if series.sign > 0 else np.subtract)(term, before, out=term)
+            before, vectors, scale = vectors, term, 2 / series.focus
+            yield term
+
+    def inverse(self, pole: float) -> Inverse:
+        """(M − pole·A)⁻¹."""
+        matrix, mass = self.generator.matrix, self.generator.mass
+        inverse = self._inverses.pop(pole, None)
+        if inverse is None:
+            rows = (mass.rows if mass else matrix.diagonal_matrix(np.ones(matrix.width))) - pole * matrix.rows
+            inverse = Inverse(Matrix(matrix.comm, rows), self.generator.dimension, self._options)
+        self._inverses[pole] = inverse
+        if len(self._inverses) > FACTORISATIONS:
+            del self._inverses[next(iter(self._inverses))]
+        return inverse

@@ -1,0 +1,129 @@
+"""Series for e^(tQ) on a region that holds the spectrum: Σ c_k T_k, with T_1 = B and T_(k+1) = 2B T_k + sign·T_(k−1).
+
+B is Q, or its resolvent, shifted and scaled. The coefficients are fixed before any vector is seen, so the backward
+series is the forward one's exact transpose and needs no reduction. They are scaled to be exact at 0: mass is kept.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil, log, sqrt
+
+import numpy as np
+
+from zakai.operators.generator import Spectrum
+
+GROWTH = log(1e4)  # how far a term may exceed the sum, which rounding pays for
+
+
+@dataclass(frozen=True)
+class Series:
+    """`terms` terms for each of `substeps` equal steps, in B = (X − centre)/focus.
+
+    X is Q, or (I − pole·Q)⁻¹ for a `pole` above 0. `sign` is −1 for Chebyshev polynomials with real foci,
+    +1 for imaginary foci, and 0 for powers of 2B, which on a chain is uniformisation.
+    """
+
+    substeps: int
+    terms: int
+    centre: float
+    focus: float
+    sign: int
+    pole: float = 0.0
+
+    @property
+    def work(self) -> int:
+        return self.substeps * self.terms
+
+
+@lru_cache(256)
+def coefficients(series: Series, time: float) -> np.ndarray:
+    step = time / series.substeps
+    found = _resolvent(step / series.pole)[: series.terms] if series.pole else _bessel(series, step)
+    if series.pole or not series.sign:
+        return found / (found.sum() if series.pole else found[0] + found[1:].sum() / 2)
+    x, k = -series.centre / series.focus, np.arange(series.terms)
+    root = x + sqrt(max(x * x + series.sign, 0))
+    return found / (found @ (root**k + (-series.sign / root) ** k) / 2)
+
+
+def _bessel(series: Series, step: float) -> np.ndarray:
+    from scipy import special
+
+    k, reach = np.arange(series.terms), step * series.focus
+    if series.sign < 0:
+        found = special.ive(k, reach) * np.exp(step * (series.centre + series.focus))
+    elif series.sign > 0:
+        found = special.jv(k, reach) * np.exp(step * series.centre)
+    else:
+        found = np.exp(special.xlogy(k, reach / 2) - special.gammaln(k + 1) - reach / 2)
+    found[1:] *= 2
+    return found
+
+
+def _resolvent(steps: float) -> np.ndarray:
+    """The Chebyshev coefficients of e^(steps·(1 − 1/u)) on 0 ≤ u ≤ 1."""
+    u = np.maximum((1 + np.cos(np.arange(256) * np.pi / 128)) / 2, 1e-100)
+    found = np.fft.rfft(np.exp(steps * (1 - 1 / u))).real / 128
+    found[0] /= 2
+    return found
+
+
+def polynomial(spectrum: Spectrum, time: float, depth: float, pieces: int) -> Series:
+    """The shortest Chebyshev series, in `pieces` steps or more, whose every step errs by under e^(−depth)."""
+    half = spectrum.decay / 2
+    substeps = max(pieces, ceil(time * min(spectrum.peclet / 16, spectrum.swirl / 24)), ceil(time * half / 1e7))
+    while True:
+        step, found = time / substeps, []
+        rim = spectrum.rim(step) / step + half
+        height, aim = rim.imag.max(), depth + log(substeps / pieces)
+        for squared in {half**2 - share * height**2 for share in (0, 0.5, 1, 2)}:
+            if abs(squared) < 0.04 * max(half, height) ** 2:
+                continue
+            focus, sign = sqrt(abs(squared)), -1 if squared > 0 else 1
+            limit = int(2 * sqrt(step * half * (aim + 10)) + 4 * step * height + aim + 10)
+            w = rim / np.sqrt(complex(squared))
+            radius = abs(np.log(abs(w + np.sqrt(w - 1) * np.sqrt(w + 1)))).max()
+            with np.errstate(divide="ignore"):
+                sizes = np.log(abs(_bessel(Series(1, limit, -half, focus, sign), step))) + radius * np.arange(limit)
+            tails = np.logaddexp.accumulate(sizes[::-1])[::-1]
+            terms = max(int((tails > -aim).sum()), 3)
+            if terms < limit and sizes.max() < GROWTH and radius * terms < 600:
+                found.append(Series(substeps, terms, -half, focus, sign))
+        if found:
+            return min(found, key=lambda series: (series.terms, series.focus))
+        substeps *= 2
+
+
+def uniformised(spectrum: Spectrum, time: float, depth: float) -> Series:
+    """A chain's Poisson series. No term is negative, so small probabilities keep their digits."""
+    rate = spectrum.decay / 2
+    substeps = ceil(rate * time / 500)
+    jumps, aim = rate * time / substeps, depth + log(substeps)
+    limit = int(jumps + 2 * sqrt(jumps * aim) + aim + 10)
+    chances = _bessel(Series(1, limit, -rate, 2 * rate, 0), time / substeps)
+    terms = int((np.cumsum(chances[::-1]) > np.exp(-min(aim, 700))).sum())
+    return Series(substeps, max(terms, 3), -rate, 2 * rate, 0)
+
+
+def rational(spectrum: Spectrum, time: float, depth: float, pieces: int, base: float) -> Series:
+    """A series in the resolvent, whose length no stiffness affects.
+
+    Its pole is a power of 4 near the best one for depth `base`, so that a few factorisations serve all gaps.
+    """
+    spectrum = Spectrum(spectrum.decay, spectrum.swirl + 0.1 / time, spectrum.peclet + 0.1 / time)
+    substeps = max(pieces, ceil(time * min(spectrum.peclet / 4, spectrum.swirl / 2)))
+    while True:
+        step = time / substeps
+        pole = 4.0 ** round(log(step / (0.9 * base + 2), 4))
+        rim = np.append(spectrum.rim(step), -np.geomspace(0.1, 1e4, 60))
+        chebyshev = np.cos(np.arange(64)[:, None] * np.arccos(2 / (1 - rim * pole / step) - 1))
+        errors = np.zeros(64)
+        for share in 1.0, 0.84:  # both ends of the range of gaps that share this series
+            sums = np.cumsum(_resolvent(share * step / pole)[:64, None] * chebyshev, 0)
+            errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1))
+        enough = np.flatnonzero(errors < max(np.exp(-depth) * pieces / substeps, 3e-14 * 4 ** (substeps > 8 * pieces)))
+        if len(enough) or substeps > 1e12:
+            return Series(substeps, max(int(enough[0]) + 1, 3) if len(enough) else 64, 0.5, 0.5, -1, pole)
+        substeps *= 2

@@ -1,0 +1,90 @@
+"""Watches a sweep for where its space is too coarse, and for where its box is too small."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from zakai.descriptions.model import Point
+from zakai.operators.grid import Grid
+from zakai.operators.space import Space
+from zakai.parallel import total
+from zakai.sweeps.block import Block
+from zakai.sweeps.timeline import Timeline
+
+BUDGET = 2e6  # unknowns times events examined for roughness; longer runs are sampled
+
+
+class Monitor:
+    """`roughness` is each zone's worst so far, as a share of the law's mass.
+
+    For each side (d, 2) of a box, `spill` is the worst error that it may have caused, in standard deviations, `lost`
+    is all the mass that reached it, and `beside` is the most that its outermost cell has held. `blind` says that some
+    weight vanished at every node. The events in `focus` are always examined.
+    """
+
+    def __init__(self, space: Space, timeline: Timeline, focus: np.ndarray | None = None, events: int = 0) -> None:
+        self.space, self.timeline, self.blind, self.worst = space, timeline, False, 0
+        self.roughness: np.ndarray = np.zeros(())
+        self.spill, self.lost, self.beside = np.zeros((3, space.dimension, 2))
+        problem, count = timeline.problem, len(timeline)
+        wanted = max(BUDGET / space.size, 24 if isinstance(space, Grid) else 150)
+        telling = np.flatnonzero((timeline.row >= 0) | (count < 2 * wanted) | (problem.count < wanted / 2))
+        self._examined = np.zeros(count, bool)
+        self._examined[telling[:: int((events or count) / count * len(telling) / wanted) | 1]] = True
+        self._examined[[0, min(timeline.moved, count - 1), timeline.last, *(() if focus is None else focus)]] = True
+        self._lowest = 1.0
+        self._trust = np.ones(count)  # a Dirac function is never smooth, and a prior is integrated, not interpolated
+        at_start = timeline.row[: timeline.moved] >= 0
+        self._trust[: timeline.moved] = 0 if isinstance(problem.model.prior, Point) else np.where(at_start, 1, 0.1)
+        self._trust[timeline.last] *= problem.end is None
+
+    def watch(self, block: Block) -> None:
+        """Collective."""
+        if self.space.states:
+            return
+        events = slice(block.events.start, block.events.stop)
+        with np.errstate(all="ignore"):
+            if isinstance(self.space, Grid):
+                self._watch_sides(self.space, block, self._trust[events] > 0)
+            chosen = self._examined[events].copy()
+            if block.totals.min() < 5 * self._lowest:  # the most surprising events lie furthest in the tails
+                chosen[block.totals.argmin()], self._lowest = True, min(self._lowest, block.totals.min(), 0.01)
+            rows = np.flatnonzero(chosen & (self._trust[events] > 0))
+            if len(rows):
+                self._watch_cells(block, rows, self._trust[events][rows])
+
+    def _watch_cells(self, block: Block, rows: np.ndarray, trust: np.ndarray) -> None:
+        space, events = self.space, block.events.start + rows
+        ahead = space.density(block.ahead[rows])
+        densities = ahead * block.weight[rows]
+        if block.future is not None:
+            densities *= block.future[rows]
+        elif not self.timeline.problem.continuous:
+            densities, trust = np.vstack([densities, ahead * space.alive]), np.append(trust, trust / 4)
+        rough = total(space.comm, np.c_[space.roughness(densities), abs(densities) @ abs(space.volumes)])
+        rough = np.nan_to_num(rough[:, :-1] * (trust / rough[:, -1])[:, None], nan=0, posinf=0)
+        if rough.max() > self.roughness.max():
+            self.worst = int(events[rough.max(1).argmax() % len(rows)])
+        self.roughness = np.maximum(self.roughness, rough.max(0))
+
+    def _watch_sides(self, grid: Grid, block: Block, rows: np.ndarray) -> None:
+        if not any("open" in line.ends for line in grid.lines):
+            return
+        first = block.future is None
+        laws, aheads = grid.marginals(block.law), grid.marginals(block.ahead) if first else None
+        for axis, (line, law) in enumerate(zip(grid.lines, laws)):
+            x = line.nodes - line.nodes.mean()
+            outermost = [np.isin(np.arange(line.size), line.dofs[end]) for end in (0, -1)]
+            mass, mean, square, *beside = np.array([np.ones_like(x), x, x * x, *outermost]) @ law.T
+            mean, sd = mean / mass, np.sqrt(abs(square / mass - (mean / mass) ** 2))
+            for side, (end, inner) in enumerate([(0, 1), (-1, -2)]):
+                if line.ends[side] != "open":
+                    continue
+                near = abs(law[:, inner]) / line.volumes[inner] * sd / abs(mass) * rows
+                if aheads is not None:
+                    reached = aheads[axis][:, end] * (np.array(block.events) >= self.timeline.moved)
+                    self.lost[axis, side] += np.nansum(reached)
+                    near = np.maximum(near, abs(reached))
+                spill = near * np.clip(((x[end] - mean) / sd) ** 2, 4, 25)
+                self.spill[axis, side] = np.nanmax(spill, initial=self.spill[axis, side])
+                self.beside[axis, side] = np.nanmax(beside[side] / mass, initial=self.beside[axis, side])

@@ -1,0 +1,169 @@
+"""A resolution in space and time, and a first guess at it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import log
+
+import numpy as np
+
+from zakai.descriptions.domain import Box
+from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.model import Diffusion, Point
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError
+from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
+from zakai.operators.space import constants, outside
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.sweep import Sweep
+from zakai.sweeps.timeline import Timeline
+
+
+@dataclass(frozen=True, eq=False)
+class Resolution:
+    """Cells and their `degree`; the longest `step` between events and its `split`; the `depth` of series and windows.
+
+    `surprises` holds times and the surprise met at each in an earlier run. `inset` draws in a box's open sides.
+    """
+
+    layout: Layout
+    degree: int
+    step: float
+    depth: float
+    split: int = 1
+    inset: bool = False
+    surprises: tuple[np.ndarray, np.ndarray] | None = None
+
+    def finer(self) -> Resolution:
+        """The same cells, with every approximation improved."""
+        return replace(self, degree=self.degree + 1, split=2 * self.split, depth=self.depth + 1.5, inset=False)
+
+    def sweep(self, problem: Problem, solver: Solver, final: bool = True) -> Sweep:
+        """Collective."""
+        timeline, surprise = Timeline(problem, self.step, self.split), None
+        if self.surprises is not None:
+            times, met = self.surprises
+            index = np.searchsorted(times, timeline.time).clip(max=len(times) - 1)
+            surprise = np.where((timeline.time <= times[-1]) & (timeline.gap > 0), met[index], 2.0)
+        return Sweep(self.layout.space(self.degree, self.inset), timeline, self.depth, solver, surprise, final=final)
+
+    def informed(self, sweep: Sweep) -> Resolution:
+        """With the surprises of a run."""
+        starts = np.flatnonzero(np.diff(sweep.timeline.time, prepend=-np.inf))
+        met = np.add.reduceat(-np.log(sweep.totals), starts).clip(0, 650)
+        for late in np.flatnonzero(met > 12)[::-1]:  # a far tail was made by the steps before, too
+            early = met[max(late - 40, 0) : late]
+            early[:] = np.maximum(early, (met[late] - 10) * 0.8 ** np.arange(len(early), 0, -1))
+        return replace(self, surprises=(sweep.timeline.time[starts], met))
+
+
+def is_fixed(problem: Problem, solver: Solver) -> bool:
+    """Whether the user has fixed the resolution: by its cells, or by a degree on cells of their own."""
+    model = problem.model
+    if not isinstance(model, Diffusion):
+        return solver.substeps is not None
+    return solver.cells is not None or (solver.degree is not None and not isinstance(model.domain, Box))
+
+
+def best_degree(layout: Layout, tolerance: float) -> int:
+    """The degree of the checking run that reaches a tolerance soonest; the reported run's is one more."""
+    digits = -np.log10(tolerance)
+    if isinstance(layout, BoxLayout):
+        return 6 + (digits > 5) if len(layout.edges) == 1 else 4 + (digits > 3.2) + (digits > 5)
+    return 2 + (digits > 2.5) + (digits > 3.5) + (digits > 5.5)
+
+
+def first_resolution(problem: Problem, solver: Solver) -> Resolution:
+    """The resolution that the solver fixes, or else a coarse one for the first checking run."""
+    model, fixed = problem.model, is_fixed(problem, solver)
+    layout = first_layout(model, solver, problem.comm, problem.fields, _focus(problem))
+    degree = best_degree(layout, solver.tolerance)
+    if isinstance(layout, MeshLayout):  # a large mesh may well be fine enough at a low degree
+        while degree > 1 and layout.unknowns(degree + 1) > (12_000 if model.dimension == 3 else 150_000):
+            degree -= 1
+    if solver.degree is not None:
+        degree = solver.degree if fixed else max(solver.degree - 1, 1)
+    if isinstance(layout, BoxLayout):
+        layout = _around_prior(problem, layout, solver.tolerance, fixed)
+    length, step = problem.finish - problem.start, np.inf
+    if length and not solver.substeps and (problem.varying or problem.continuous or not model.states):
+        step = min(length / (8 if len(problem.reported) < 24 else 1), _time_scale(problem))
+    depth = log(100 / solver.tolerance) + (20 if model.states or fixed else 0)
+    return Resolution(layout, degree, step, min(depth, 36.0), solver.substeps or 1, not fixed)
+
+
+def _focus(problem: Problem) -> np.ndarray | None:
+    """Rows (x, y, size) at which a plane mesh will have to be fine: samples of the position itself."""
+    data, model = problem.observations, problem.model
+    if model.dimension != 2 or [field.source for field in data.h] != ["x", "y"] or problem.continuous:
+        return None
+    rows = np.flatnonzero(~np.isnan(data.values).any(1))
+    if not len(rows) or any(field.axes for field in data.noise):
+        return None
+    values = data.row_values(model, rows, data.times[rows])
+    scales = [np.broadcast_to(data.scale(i, model, np.zeros((2, 1)), values), (len(rows), 1)) for i in (0, 1)]
+    return np.c_[data.values[rows], 1.5 * np.minimum(*scales)]
+
+
+def _time_scale(problem: Problem) -> float:
+    """A step short enough to see every smooth change in the formulas, going by a fine scan."""
+    model, step = problem.model, np.inf
+    fields = [*model.coefficients, problem.running, *(problem.observations.fields if problem.continuous else ())]
+    bounds = model.domain.bounds if isinstance(model, Diffusion) else np.zeros((1, 2))
+    places = bounds[:, :1] + np.diff(bounds) * np.random.default_rng(0).uniform(0.2, 0.8, (len(bounds), 10))
+    for field in fields:
+        if field and field.varies(model.parameters) and not field.names - {"t", *model.parameters}:
+            times = np.linspace(problem.start, problem.finish, 4001 if field.formulas else 301)
+            with suppress(InputError):  # the places need not lie in the domain
+                scan = _scan(field, places, times, model.parameters)
+                change = abs(np.diff(scan, axis=-1))
+                change[..., np.searchsorted(times, problem.jumps) - 1] = 0
+                pace = (change.max(-1) / np.maximum(abs(scan).max(-1), 1e-300)).max()
+                step = min(step, (times[1] - times[0]) * 0.5 / max(pace, 1e-300))
+    return step
+
+
+def _scan(field: Field, places: np.ndarray, times: np.ndarray, parameters: dict) -> np.ndarray:
+    if not field.formulas:
+        return np.stack([field.tensor(places, {**parameters, "t": t}) for t in times], -1)
+    scan = field.tensor(np.repeat(places, len(times), 1), {**parameters, "t": np.tile(times, places.shape[1])})
+    return scan.reshape(*scan.shape[:-1], -1, len(times))
+
+
+def _around_prior(problem: Problem, layout: BoxLayout, tolerance: float, fixed: bool) -> BoxLayout:
+    """The box, widened to hold all of the prior and any end point. A prior must decay beyond its open sides."""
+    model, prior = problem.model, problem.model.prior
+    bounds = np.array([edges[[0, -1]] for edges in layout.edges])
+    d, width = len(bounds), np.diff(bounds)
+    opens = np.array([[layout.boundary[f"{axis}_{side}"] == "open" for side in ("min", "max")] for axis in AXES[:d]])
+    for label, point in ("prior", prior), ("end", problem.end):
+        if isinstance(point, Point):
+            margins = (np.reshape(point.at, (d, 1)) - bounds) * [1, -1]
+            if (margins[opens] < 0).any():
+                raise outside(label, np.array(point.at))
+            layout = layout if fixed else layout.widened((0.1 * width - margins).clip(0) * opens)
+    if isinstance(prior, Point) or not opens.any():
+        return layout
+
+    def scan(reach: float) -> tuple[np.ndarray, np.ndarray]:
+        ends, count = bounds + reach * width * opens * [-1, 1], (4096, 128, 28)[d - 1]
+        axes = ends[:, :1] + np.diff(ends) * (np.arange(count) + 0.5) / count
+        x = np.array(np.meshgrid(*axes, indexing="ij")).reshape(d, -1)
+        try:
+            return x, abs(np.broadcast_to(prior(x, constants(model, problem.start)), x.shape[1:]))
+        except InputError:  # a formula need not make sense outside its box
+            return x, np.zeros(x.shape[1])
+
+    peak, (x, far) = scan(0)[1].max(), scan(100)
+    beyond = ((x < bounds[:, :1] - 50 * width) | (x > bounds[:, 1:] + 50 * width)).any(0)
+    if far[beyond].max() > 1e-4 * peak:
+        raise InputError(
+            f"prior: {str(prior)[:80]} does not decay beyond the box, whose sides are open; give a prior that does, "
+            'or set boundary = "reflecting"'
+        )
+    x, near = scan(3)
+    x = x[:, near > 0.01 * tolerance * max(peak, near.max())]
+    if fixed or not x.size:
+        return layout
+    return layout.widened(np.c_[bounds[:, 0] - x.min(1), x.max(1) - bounds[:, 1]].clip(0) * opens)

@@ -1,0 +1,212 @@
+"""The two sweeps. With P_k the advance of event k and L_k its weight,
+
+forward:   w_k = L_k ∘ P_kᵀ w_(k−1) / c_k        the filter, whose evidence is Σ log c_k
+backward:  q_(k−1) = P_k (L_k ∘ q_k) / d_k       its exact transpose; the smoother is w_k ∘ q_k
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import isqrt, log
+
+import numpy as np
+
+from zakai.descriptions.solver import Solver
+from zakai.errors import Refusal
+from zakai.operators.space import Space, constants
+from zakai.parallel import largest, total
+from zakai.sweeps.block import Block
+from zakai.sweeps.flow import Flow
+from zakai.sweeps.monitor import Monitor
+from zakai.sweeps.progress import progress
+from zakai.sweeps.tape import Tape
+from zakai.sweeps.timeline import Timeline
+
+BLOCK = 2**16  # numbers in one array of a block, which should stay in cache
+LEAST = 1e-200  # a total below this is weighed again, on the support of the law
+UNDERFLOW = 1e-280
+
+
+class Sweep:
+    """One problem at one resolution. Both sweeps are collective iterators over blocks.
+
+    `surprise` is a first guess at each event's −log c_k, which the forward sweep raises where it must. The law starts
+    from `initial`, or else from the prior. A run goes on past a failure, noting it in `trouble`, to show
+    where to refine. `final` marks the run whose results are reported.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        timeline: Timeline,
+        depth: float,
+        solver: Solver,
+        surprise: np.ndarray | None = None,
+        initial: np.ndarray | None = None,
+        final: bool = True,
+    ) -> None:
+        self.space, self.timeline, self.problem, self.solver, self.final = (
+            space,
+            timeline,
+            timeline.problem,
+            solver,
+            final,
+        )
+        count, model = len(timeline), self.problem.model
+        self.flow = Flow(space, timeline, depth, np.full(count, 2.0) if surprise is None else surprise, solver.petsc)
+        self.initial = space.law(model.prior, constants(model, self.problem.start)) if initial is None else initial
+        self.one = space.observable(np.ones(len(space.alive)))
+        self.totals, self.shifts = np.ones(count), np.zeros(count)
+        self.monitor: Monitor | None = None
+        self.trouble: int | None = None
+        self.log_evidence = np.nan
+        rows = max(BLOCK * space.comm.size // space.size, 1)
+        cuts = np.unique([*range(0, count, rows), timeline.last + 1, count]).tolist()
+        self.blocks = [range(*ends) for ends in zip(cuts, cuts[1:])]
+        self._rescued: dict[int, np.ndarray] = {}
+        self._stride = isqrt(count) // rows + 1  # blocks between the laws from which a lost block is computed again
+        self._starts: dict[int, np.ndarray] = {}
+        self._tape = Tape(space.comm, solver.memory * 5e8)
+
+    @property
+    def log_totals(self) -> np.ndarray:
+        """log c_k: each event's share of the evidence."""
+        return np.log(self.totals) + self.shifts
+
+    def forward(self, keep: bool = False, until: int | None = None) -> Iterator[Block]:
+        """The filter, up to the block that holds event `until`. `keep` stores what the backward sweep needs."""
+        law, timeline = self.initial, self.timeline
+        blocks = [events for events in self.blocks if until is None or events.start <= until]
+        for index, events in enumerate(self._progress(blocks, "forward")):
+            if keep and index % self._stride == 0:
+                self._starts[index] = law
+            weight, self.shifts[events.start : events.stop] = timeline.weights(self.space, np.array(events))
+            block = Block(events, np.empty_like(weight), weight, self.totals[events.start : events.stop])
+            law = self._recur(block, law, block.ahead, block.totals, True, True)
+            if events.stop == timeline.last + 1:
+                alive = total(self.space.comm, law @ self.one) if timeline.last >= timeline.moved else 1.0
+                self.log_evidence = self.log_totals[: events.stop].sum() + (0 if self.problem.end else log(abs(alive)))
+                self.log_evidence += self.flow.leaks[: events.stop].sum()
+            if keep:
+                self._tape.put(index, block.ahead, self.flow.covered(events))
+            if self.monitor:
+                self.monitor.watch(block)
+            yield block
+
+    def backward(self) -> Iterator[Block]:
+        """The blocks in reverse, with their futures, after `forward(keep=True)`."""
+        timeline, pulled, scale = self.timeline, np.ones(len(self.one)) if self.problem.end else self.one, 0.0
+        for index, events in enumerate(self._progress(self.blocks[::-1], "backward")):
+            block = self._block(len(self.blocks) - 1 - index)
+            block.future, totals = np.empty_like(block.weight), np.ones(len(events))
+            if events.start > timeline.last:
+                block.future[:], block.log_future = self.one, np.zeros(len(events))
+            else:
+                pulled = self._recur(block, pulled, block.future, totals, False, False)
+                logs = np.log(totals) + self.shifts[events.start : events.stop]
+                block.log_future, scale = scale + np.cumsum(logs[::-1])[::-1] - logs, scale + logs.sum()
+            if self.monitor:
+                self.monitor.watch(block)
+            yield block
+
+    def _progress(self, blocks: list[range], label: str) -> Iterator[range]:
+        return progress(blocks, f"{label}, {self.space.size:,} unknowns", self.solver.progress)
+
+    def _block(self, index: int) -> Block:
+        """A block of the forward sweep, from the tape or computed again."""
+        if index not in self._tape:
+            first = index - index % self._stride
+            law = self._starts[first]
+            for earlier in range(first, index + 1):
+                block = self._weighed(earlier, None)
+                law = self._recur(block, law, block.ahead, block.totals.copy(), True, False)
+                self._tape.put(earlier, block.ahead, self.flow.covered(block.events), spare=self._stride)
+        return self._weighed(index, self._tape.pop(index))
+
+    def _weighed(self, index: int, ahead: np.ndarray | None) -> Block:
+        events = self.blocks[index]
+        weight = self.timeline.weights(self.space, np.array(events))[0]
+        for event in self._rescued.keys() & events if self._rescued else ():
+            weight[event - events.start] = self._rescued[event]
+        totals = self.totals[events.start : events.stop]
+        return Block(events, np.empty_like(weight) if ahead is None else ahead, weight, totals)
+
+    def _recur(
+        self, block: Block, vector: np.ndarray, out: np.ndarray, totals: np.ndarray, forward: bool, first: bool
+    ) -> np.ndarray:
+        """Advance, store in `out`, weigh and rescale, through a block. On the `first` pass the flow adapts."""
+        flow, events, comm = self.flow, block.events, self.space.comm
+        rows = range(len(events))[:: 1 if forward else -1]
+        while rows:
+            event = events[rows[0]] + (not forward)
+            if flow.compiled and (forward or event <= self.timeline.last):
+                from zakai.operators.kernels import recur
+
+                low, high, vector = min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1, vector.copy()
+                pieces = flow.compiled[1][events.start + (not forward) :][low:high]
+                arrays = (array[low:high] for array in (block.weight, out, totals))
+                rows = rows[recur(self._matrices[forward], pieces, vector, *arrays, forward, LEAST) :]
+                if not rows:
+                    break
+                event = events[rows[0]] + (not forward)
+            row, rows = rows[0], rows[1:]
+            if first:
+                out[row], vector, totals[row] = self._explore(event, vector, block.weight[row])
+            else:
+                out[row] = flow.advance(event, vector, forward) if forward or event <= self.timeline.last else vector
+                vector = out[row] * block.weight[row]
+                totals[row] = total(comm, vector.sum() if forward else abs(vector).sum())
+                if not 0 < totals[row] < np.inf:
+                    self.fail(event - (not forward))
+                    vector, totals[row] = block.weight[row] * abs(self.space.volumes), 1.0
+            vector /= totals[row]
+        return vector
+
+    @cached_property
+    def _matrices(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.flow.compiled
+        return self.flow.compiled[0], np.ascontiguousarray(self.flow.compiled[0].transpose(0, 2, 1))
+
+    def _explore(self, event: int, law: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """An event's prediction, its product with the weight, and their total, advanced as deeply as that needs."""
+        flow, comm = self.flow, self.space.comm
+        for _ in range(4):
+            ahead = flow.explore(event, law)
+            product = ahead * weight
+            mass = total(comm, product.sum())
+            surprise = -log(mass) if mass > 0 else 2 * flow.surprise[event] + 12
+            if not flow.deepen(event, surprise) or (not mass > 0 and not self.space.states):
+                break
+        if LEAST < mass < np.inf:
+            return ahead, product, mass
+        return self._rescue(event, ahead, weight)
+
+    def _rescue(self, event: int, ahead: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """The same, where the weight's peak misses the law, or where the law is spoilt."""
+        space, name = self.space, self.timeline.name(event)
+        if np.isfinite(total(space.comm, abs(ahead).sum())):
+            rescaled, shift = self.timeline.weights(space, np.array([event]), ahead)
+            product = ahead * rescaled[0]
+            mass = total(space.comm, product.sum())
+            if mass > 0 and total(space.comm, abs(product[abs(ahead) < UNDERFLOW]).sum()) > 1e-14 * mass:
+                raise Refusal(
+                    f"the data at {name} have a chance below {UNDERFLOW:g} under the model, past the range of "
+                    "arithmetic; mend or remove that row, or allow for outliers with degrees_of_freedom"
+                )
+            if mass > 0:
+                weight[:], self.shifts[event], self._rescued[event] = rescaled[0], shift[0], rescaled[0]
+                return ahead, product, mass
+        self.fail(event)
+        for ahead in abs(np.nan_to_num(ahead, posinf=0, neginf=0)), abs(space.volumes) + 1e-300:  # noqa: B020
+            ahead = ahead / (largest(space.comm, ahead.max(initial=0)) or 1)
+            if (mass := total(space.comm, abs(ahead * weight).sum())) > LEAST:
+                return ahead, abs(ahead * weight), mass
+        if self.monitor:
+            self.monitor.blind = True
+        return ahead, ahead.copy(), total(space.comm, ahead.sum())
+
+    def fail(self, event: int) -> None:
+        """Note that the result is worthless from this event on."""
+        if self.trouble is None:
+            self.trouble = event

@@ -1,0 +1,35 @@
+"""The forward sweep's predictions, kept for the backward sweep as far as memory allows."""
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.parallel import largest
+
+
+class Tape:
+    """Blocks by number. Above `budget` bytes a rank the earliest go, since the backward sweep wants them last."""
+
+    def __init__(self, comm: MPI.Comm, budget: float) -> None:
+        self._comm, self._room = comm, budget
+        self._blocks: dict[int, tuple[np.ndarray, np.ndarray | None, int, float]] = {}
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._blocks
+
+    def put(self, index: int, rows: np.ndarray, nodes: np.ndarray | None, spare: int = 1) -> None:
+        """Keep the rows, on `nodes` alone if given. The latest `spare` blocks always stay. Collective."""
+        kept = rows if nodes is None else rows[:, nodes]
+        size = largest(self._comm, kept.nbytes + (0 if nodes is None else nodes.nbytes))
+        self._blocks[index] = kept, nodes, rows.shape[1], size
+        self._room -= size
+        while self._room < 0 and len(self._blocks) > spare:
+            self._room += self._blocks.pop(next(iter(self._blocks)))[-1]
+
+    def pop(self, index: int) -> np.ndarray:
+        kept, nodes, width, size = self._blocks.pop(index)
+        self._room += size
+        if nodes is None:
+            return kept
+        rows = np.zeros((len(kept), width))
+        rows[:, nodes] = kept
+        return rows
