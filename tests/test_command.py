@@ -122,3 +122,38 @@ def test_a_failure_on_one_rank_ends_all(folder, error, message):
     done = command("filter", "chain.toml", "-o", "out", error, ranks=2, program=[sys.executable, "-c", BROKEN])
     assert done.returncode == 3 and done.stderr.count(message) == 1 and "Traceback" not in done.stderr
     assert (json.loads((folder / "out/summary.json").read_text()), (folder / "out/filter.csv").read_text()) == before
+
+
+LIMITED = """
+import resource
+from mpi4py import MPI
+from zakai.command import main
+from zakai.methods import filtering, report
+
+write = report.Report.posterior
+def limited(*arguments):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60, 60))
+    write(*arguments)
+report.Report.posterior = limited
+main.main()
+"""
+
+
+def test_a_write_that_finds_no_room_ends_all_ranks(folder):
+    before = zakai.run_case("filter", "chain.toml", "out")
+    done = command("filter", "chain.toml", "-o", "out", ranks=2, program=[sys.executable, "-c", LIMITED])
+    assert done.returncode == 3 and done.stderr.count("cannot write the result") == 1
+    assert zakai.load("out").summary == before and len(os.listdir("out")) == 4
+
+
+def test_positions_come_back_in_degrees(folder):
+    ring = [[10, 45], [10.1, 45], [10.1, 45.1], [10, 45.1], [10, 45]]
+    (folder / "lake.geojson").write_text(json.dumps({"type": "Polygon", "coordinates": [ring]}))
+    (folder / "data.csv").write_text("t,lat,lon\n0,45.06,10.04\n1,NA,NA\n")
+    (folder / "lake.toml").write_text(
+        'domain.file = "lake.geojson"\nmodel.sigma = 0.3\n'
+        'observations = { file = "data.csv", position = ["lon", "lat"], noise = 0.7 }'
+    )
+    zakai.run_case("filter", "lake.toml", "out", {"solver.tolerance": 0.05})
+    table = zakai.load("out").tables["filter"]
+    np.testing.assert_allclose([table["longitude"], table["latitude"]], [[10.04] * 2, [45.06] * 2], atol=4e-4)

@@ -133,7 +133,7 @@ class Case:
         return names
 
     @cached_property
-    def observations(self) -> Observations:
+    def observations(self) -> Samples | SensorPath:
         keys = self.table("observations", "file")
         if self.sensor.h and "position" not in keys:
             self.table("observations", "columns")
@@ -174,7 +174,7 @@ class Case:
         keys = self.table("observations")
         return as_dates(times, label, keys.get("date_order"), keys.get("time_zone")) or times
 
-    def _observations(self, **data: Any) -> Observations:
+    def _observations(self, **data: Any) -> Samples | SensorPath:
         keys = self.table("observations")
         kind = keys.get("kind", "samples")
         if kind not in KINDS:
