@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "errors": "InputError Refusal",
     "descriptions.domain": "Box Mesh Polygon",
+    "descriptions.coast": "Coast",
+    "descriptions.meshfile": "write_mesh",
+    "descriptions.ufl_field": "symbol",
+    "operators.meshing": "initial_cells",
     "descriptions.field": "By",
     "descriptions.model": "Chain Diffusion Point",
     "descriptions.observations": "Path Samples",
@@ -20,6 +24,7 @@ _PUBLIC = {
     "command.running": "run_case",
     "methods.loading": "load",
     "methods.results": "Law Posterior",
+    "methods.simulation": "Ensemble Simulation simulate simulate_ensemble",
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_HOME)

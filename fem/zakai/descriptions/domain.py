@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -118,9 +119,12 @@ def _ring(vertices: Any, label: str) -> np.ndarray:
 
 
 def as_domain(source: Any) -> Domain:
-    """A domain from itself, a mesh file, a DOLFINx mesh, a Shapely shape or the bounds of a box."""
+    """A domain from itself, a mesh or GeoJSON file, a DOLFINx mesh, a Shapely shape or the bounds of a box."""
     if isinstance(source, Domain):
         return source
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".geojson", ".json"):
+        # Imported by name, since a coast is built on this module.
+        return import_module("zakai.descriptions.coast").Coast(source)
     if isinstance(source, str | os.PathLike | Cells) or hasattr(source, "topology"):
         return Mesh(source)
     return Polygon(source) if hasattr(source, "geom_type") else Box(source)

@@ -57,12 +57,25 @@ def mesh_script(gmsh: Any, script: str) -> None:
     gmsh.model.mesh.generate(gmsh.model.getDimension())
 
 
+def save_mesh(gmsh: Any, path: str, points: np.ndarray, blocks: list[tuple[str | None, int, str, int, Any]]) -> None:
+    """Write a .msh file of blocks (tag, dimension, family, degree, nodes), the cells first."""
+    model, mesh = gmsh.model, gmsh.model.mesh
+    for index, (name, dimension, family, degree, nodes) in enumerate(blocks):
+        entity = model.addDiscreteEntity(dimension)
+        if index == 0:
+            mesh.addNodes(dimension, entity, np.arange(len(points)) + 1, points.ravel())
+        mesh.addElementsByType(entity, mesh.getElementType(family, degree), [], nodes.ravel() + 1)
+        model.addPhysicalGroup(dimension, [entity], name=name or "")
+    gmsh.option.setNumber("Mesh.Binary", 1)
+    gmsh.write(path)
+
+
 def mesh_rings(gmsh: Any, parts: list[list[np.ndarray]], sources: list[tuple[np.ndarray, float]], cap: float) -> None:
     """Triangulate polygons, each a list of open rings, adding no points to the rings. For sizes see `size_field`."""
     geo, mesh, groups = gmsh.model.geo, gmsh.model.mesh, {"outer": [], "holes": []}  # type: ignore[var-annotated]
     surfaces = []
     for rings in parts:
-        loops = []
+        loops: list[int] = []
         for ring in rings:
             points = [geo.addPoint(x, y, 0) for x, y in ring.tolist()]
             lines = [geo.addLine(a, b) for a, b in zip(points, points[1:] + points[:1])]

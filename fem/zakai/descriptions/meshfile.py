@@ -4,7 +4,9 @@ import base64
 import contextlib
 import io
 import itertools
+import os
 import re
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
@@ -46,6 +48,29 @@ def read_cells(path: Path, tag_path: Path | None = None) -> Cells:
     top = max((block.dim for block in mesh.cells if len(block)), default=0)
     blocks = [(block.type, block.data) for block in mesh.cells if block.dim == top > 0]
     return _assemble(mesh.points, blocks, cell_perm_vtk, _meshio_tags(mesh, top - 1), tag_path)
+
+
+def write_mesh(cells: Cells, path: str | os.PathLike) -> None:
+    """Write cells and their tags as a binary Gmsh file, whole or not at all. Not collective."""
+    families = {"interval": "line", "quadrilateral": "quadrangle"}
+
+    def block(name: str | None, kind: str, degree: int, nodes: np.ndarray) -> tuple:
+        order = np.argsort(cell_perm_gmsh(CellType[kind], nodes.shape[1]))
+        return name, DIMENSION[kind], families.get(kind, kind), degree, nodes[:, order]
+
+    side = ("point", "interval", "triangle", "quadrilateral")[entities(cells.kind, -2).shape[1] - 1]
+    for name in cells.tags:
+        if '"' in name or not name.isprintable() or len(name.encode()) > 127:
+            raise InputError(f"{path}: Gmsh's format cannot hold the tag {name!r}; give it a short, plain name")
+    blocks = [block(None, cells.kind, cells.degree, cells.nodes)]
+    blocks += [block(name, side, 1, rows) for name, rows in cells.tags.items()]
+    points = np.pad(cells.points, ((0, 0), (0, 3 - cells.points.shape[1])))
+    try:
+        with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
+            gmsh_process.run_gmsh(gmsh_process.save_mesh, f"{folder}/mesh.msh", points, blocks)
+            os.replace(f"{folder}/mesh.msh", path)
+    except (OSError, gmsh_process.GmshFailure) as error:
+        raise InputError(f"cannot write {path} ({error}); choose another place") from None
 
 
 def from_gmsh_job(job: Any, *arguments: Any, tag_path: Path | None = None) -> Cells:
@@ -114,7 +139,7 @@ def _meshio(path: Path) -> Any:
         with (
             contextlib.redirect_stdout(said),
             contextlib.redirect_stderr(said),
-            patch.object(meshio.vtu._vtu, "base64", SimpleNamespace(b64decode=decode)),
+            patch.object(meshio.vtu._vtu, "base64", SimpleNamespace(b64decode=decode, b64encode=base64.b64encode)),
         ):
             return meshio.read(path)
     except (Exception, SystemExit) as error:  # Its readers fail in every way, and exit too.

@@ -20,6 +20,7 @@ def lagrange(kind: str, degree: int) -> basix.finite_element.FiniteElement:
 def shape_functions(kind: str, degree: int, reference: np.ndarray) -> np.ndarray:
     """The weight of each node at reference points of shape (..., d), in the shape (..., nodes)."""
     table = lagrange(kind, degree).tabulate(0, np.ascontiguousarray(reference.reshape(-1, DIMENSION[kind])))
+    table = np.where(abs(table - table.round(8)) < 1e-14, table.round(8), table)  # so that shared points stay put
     return table[0, :, :, 0].reshape(*reference.shape[:-1], -1)
 
 
@@ -37,6 +38,13 @@ def vertices(cells: Cells) -> np.ndarray:
 def facets(cells: Cells) -> np.ndarray:
     """The vertices of each facet of each cell, in the shape (cells, facets, vertices)."""
     return cells.nodes[:, entities(cells.kind, -2)]
+
+
+def boundary(cells: Cells) -> np.ndarray:
+    """The vertices of each facet that only one cell has."""
+    sides = facets(cells).reshape(-1, entities(cells.kind, -2).shape[1])
+    numbers, _ = number_sets(sides)
+    return sides[np.bincount(numbers)[numbers] == 1]
 
 
 def number_sets(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,11 +9,11 @@ from mpi4py import MPI
 
 from zakai.descriptions.cells import Cells
 from zakai.descriptions.domain import Mesh, Polygon
-from zakai.descriptions.topology import facets, find_sets
+from zakai.descriptions.topology import boundary, facets, find_sets
 from zakai.parallel import on_root
 
 
-def initial_cells(domain: Mesh | Polygon, comm: MPI.Comm, focus: np.ndarray | None = None) -> Cells:
+def initial_cells(domain: Mesh | Polygon, comm: MPI.Comm = MPI.COMM_WORLD, focus: np.ndarray | None = None) -> Cells:
     """A domain's own cells, or else a coarse triangulation, the same on every rank. Collective.
 
     Near each row (x, y, size) of `focus` the triangulation aims at cells no larger than size + 0.3 · distance.
@@ -43,14 +43,22 @@ def distribute(cells: Cells, comm: MPI.Comm) -> tuple[dolfinx.mesh.Mesh, dict[st
     mesh = dolfinx.mesh.create_mesh(
         comm, share(cells.nodes), element, share(cells.points), partitioner if comm.size > 1 else None
     )
+    mesh.topology.create_connectivity(mesh.topology.dim - 1, mesh.topology.dim)
+    return mesh, {name: _local_facets(cells, mesh, rows) for name, rows in cells.tags.items()}
+
+
+def boundary_facets(cells: Cells, mesh: dolfinx.mesh.Mesh) -> np.ndarray:
+    """This rank's facets on the boundary, for a mesh from `distribute`. Not collective.
+
+    On intervals without ghosts, DOLFINx's `exterior_facet_indices` and `ds` count the vertices between ranks too.
+    """
+    return _local_facets(cells, mesh, boundary(cells))
+
+
+def _local_facets(cells: Cells, mesh: dolfinx.mesh.Mesh, rows: np.ndarray) -> np.ndarray:
     topology = mesh.topology
-    topology.create_connectivity(topology.dim - 1, topology.dim)
-    if not cells.tags:
-        return mesh, {}
-    sides = facets(cells)[topology.original_cell_index]
-    local = topology.connectivity(topology.dim, topology.dim - 1).array
-    found = {name: find_sets(rows, sides.reshape(-1, sides.shape[2])) for name, rows in cells.tags.items()}
-    return mesh, {name: np.unique(local[rows[rows >= 0]]) for name, rows in found.items()}
+    found = find_sets(rows, facets(cells)[topology.original_cell_index].reshape(-1, rows.shape[1]))
+    return np.unique(topology.connectivity(topology.dim, topology.dim - 1).array[found[found >= 0]])
 
 
 def _bisect(centres: np.ndarray, ranks: int) -> np.ndarray:

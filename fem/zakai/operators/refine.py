@@ -31,7 +31,7 @@ def refine(cells: Cells, marked: np.ndarray) -> tuple[Cells, np.ndarray]:
     marked, kind = np.asarray(marked, dtype=bool), cells.kind
     if not marked.any():
         return cells, np.arange(len(cells.nodes))
-    # Children are rows of their parent's quadratic nodes: its vertices, then the middles of its edges, faces and itself.
+    # Children are rows of their parent's quadratic nodes: its vertices, then the middles of its other entities.
     nodes, x = number_nodes(kind, 2, vertices(cells)), cells.points[cells.nodes]
     if kind in ("quadrilateral", "hexahedron"):
         parent, children = _repeat(np.arange(len(nodes)), _middles(kind))
@@ -44,7 +44,6 @@ def refine(cells: Cells, marked: np.ndarray) -> tuple[Cells, np.ndarray]:
     shapes, first = number_sets(children + nodes.shape[1] * np.arange(children.shape[1]))
     inside = shape_functions(kind, 1, lagrange(kind, cells.degree).points) @ lagrange(kind, 2).points[children[first]]
     weights = shape_functions(kind, cells.degree, inside)
-    weights = np.where(abs(weights - weights.round(8)) < 1e-14, weights.round(8), weights)  # Old points stay put.
     tags = _tags(cells, parent, children, corners)
     return connect(kind, cells.degree, corners, weights[shapes] @ x[parent], tags), parent
 

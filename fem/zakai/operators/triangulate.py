@@ -12,7 +12,9 @@ from zakai.descriptions.gmsh_process import GmshFailure, mesh_rings, size_field
 from zakai.descriptions.meshfile import from_gmsh_job
 from zakai.errors import InputError, Refusal
 
-GROWTH = 0.9  # of the cells' size with the distance from a short edge of the boundary
+# Pairs (multiple of a boundary edge's length, growth with the distance from it). Cells grow fast over the first few
+# layers; kept up, that pace would let slivers span the whole way to a small hole.
+GROWTH = (1, 1.5), (2.5, 1.0)
 FOCUS_GROWTH = 0.3
 SLENDER = 2.5  # the longest edge along a channel, in widths
 
@@ -28,13 +30,17 @@ def triangulate(domain: Polygon, focus: np.ndarray | None = None) -> Cells:
     rings, part = shapely.get_rings(shapely.get_parts(domain.shape), return_index=True)
     exact = [shapely.get_coordinates(ring)[:-1] for ring in rings]
     outline = _Outline([(ring - centre) / scale for ring in exact])
-    focused = ((focus - [*centre, 0]) / scale, FOCUS_GROWTH)
-    outline.divide(lambda: size_field([(outline.sizes(), GROWTH), focused], cap), domain.finest / scale, domain.name)
+
+    def sources() -> list[tuple[np.ndarray, float]]:
+        edges = [(outline.sizes() * [1, 1, multiple], growth) for multiple, growth in GROWTH]
+        return [*edges, ((focus - [*centre, 0]) / scale, FOCUS_GROWTH)]
+
+    outline.divide(lambda: size_field(sources(), cap), domain.finest / scale, domain.name)
     parts: list[list[np.ndarray]] = [[] for _ in range(part[-1] + 1)]
     for index, ring in zip(part, outline.rings()):
         parts[index].append(ring)
     try:
-        cells = from_gmsh_job(mesh_rings, parts, [(outline.sizes(), GROWTH), focused], cap)
+        cells = from_gmsh_job(mesh_rings, parts, sources(), cap)
         x = cells.points[cells.nodes]
         area = abs(np.linalg.det(x[:, 1:] - x[:, :1])).sum() / 2 * scale**2
         if abs(area / domain.shape.area - 1) > 1e-8:
