@@ -3,7 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.13
+  - python=3.12  # meshio 5.3.5 cannot read some VTU files on later versions
   - fenics-dolfinx=0.11
   - mpich
   - petsc=*=*real*
@@ -32,5 +32,6 @@ dependencies:
   - pytest-xdist
   - hypothesis
   - sympy
+  - vtk-base
   - ruff
   - mypy
