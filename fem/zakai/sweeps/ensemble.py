@@ -1,0 +1,170 @@
+"""Many solutions of the Zakai equations at once, a row each, for a sensor without data.
+
+Increments of Z are in units of the noise, and so is h. Event k advances by its gap, and then weighs by
+L = exp(h·ΔZ − ½|h|² span) for its own increment, over `edges[k]` to `edges[k + 1]`. That is the sweeps' splitting, and it is
+itself a hidden Markov model: means over Z are of second order in the step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.model import Diffusion
+from zakai.descriptions.observations import Path
+from zakai.errors import InputError
+from zakai.operators.dense import Dense
+from zakai.operators.space import Space, constants
+from zakai.sweeps.flow import Flow
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.timeline import Timeline
+
+DENSE = 700  # unknowns up to which a batch is advanced by dense matrices
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One event of a batch of filters: `law` = `ahead`·`weight`/`totals`, of shape (rows, n), after the `increments`."""
+
+    event: int
+    ahead: np.ndarray
+    increments: np.ndarray
+    weight: np.ndarray
+    totals: np.ndarray
+    law: np.ndarray
+
+
+class Batch:
+    """A problem on a space that is whole on this rank, in steps of at most `step`, each `split` further. Not collective.
+
+    Event k has a `time` and a `span`. Event 0 is the start, and does nothing. After the events `reports`, the laws at the
+    problem's reported times are complete. Between those, the two half weights at one time are merged, if `merge`.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        space: Space,
+        step: float,
+        split: int = 1,
+        depth: float = 14.0,
+        options: Mapping[str, Any] | None = None,
+        merge: bool = True,
+    ) -> None:
+        self.problem, self.space, self.timeline = problem, space, Timeline(problem, step, split)
+        timeline, self.channels = self.timeline, len(problem.observations.h)
+        self.flow = Flow(space, timeline, depth, np.zeros(len(timeline)), options or {})
+        knots = np.isin(timeline.time, [problem.start, *problem.reported, *problem.jumps])
+        self._events = np.flatnonzero((timeline.gap > 0) | knots | (not merge))
+        self.time, self.gap = timeline.time[self._events], timeline.gap[self._events]
+        self.span = np.add.reduceat(timeline.span, self._events)
+        self.edges = problem.start + np.cumulative_sum(self.span, include_initial=True)
+        self.reports = np.searchsorted(self._events, timeline.reports)
+        self.prior = space.law(problem.model.prior, constants(problem.model, problem.start))
+        self._timed = any("t" in field.names for field in problem.observations.fields)
+        self._sensors: dict[int, np.ndarray] = {}
+        self._dense: dict[int, Dense] = {}
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def values(self, event: int) -> dict[str, float]:
+        """What formulas see at an event: just inside its step, should they jump there."""
+        return constants(self.problem.model, float(self.timeline.instants(self._events[[max(event, 1)]])[0]))
+
+    def noise(self, event: int) -> np.ndarray:
+        """Each channel's noise, which turns increments back into the user's units."""
+        sensor, x = self.problem.observations, self.space.nodes[:, :1]
+        scales = [sensor.scale(i, self.problem.model, x, self.values(event)) for i in range(self.channels)]
+        return np.array([scale.flat[0] for scale in scales])
+
+    def sensor(self, event: int) -> np.ndarray:
+        """h over the noise on each of the space's `sides`, of shape (sides, channels, n)."""
+        event *= self._timed
+        if event not in self._sensors:
+            values, fields, states = self.values(event), self.problem.observations.h, self.space.states
+            h = [[np.broadcast_to(f(x, values, states), x.shape[1:]) for f in fields] for x, _ in self.space.sides]
+            self._sensors[event] = np.array(h) / self.noise(event)[:, None]
+        return self._sensors[event]
+
+    def blend(self, sided: np.ndarray) -> np.ndarray:
+        """The mean over the first axis, that of the space's `sides`."""
+        return sided[0] if len(sided) == 1 else sum(v * share for v, (_, share) in zip(sided, self.space.sides))
+
+    def h(self, event: int) -> np.ndarray:
+        """h over the noise, of shape (channels, n)."""
+        return self.blend(self.sensor(event))
+
+    def advance(self, event: int, rows: np.ndarray, forward: bool) -> np.ndarray:
+        """Measures moved forward, or functions moved back, over an event's gap."""
+        if not self.gap[event]:
+            return rows
+        index = int(self._events[event])
+        if self.space.size > DENSE or self.problem.varying:
+            return self.flow.advance(index, rows, forward)
+        stage, factor = self.flow.stage(index)
+        if stage not in self._dense:
+            self._dense[stage] = Dense(self.flow.generator(stage), self.flow.depth, np.unique(self.gap[self.gap > 0]))
+        return self._dense[stage].advance(rows, factor * self.gap[event], forward)
+
+    def weight(self, event: int, increments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """L over e^shift for increments (rows, channels), of shape (rows, n); and the shifts, which keep it under 1."""
+        span, h = self.span[event], self.sensor(event)
+        shifts = np.vecdot(increments, increments) / (2 * span or 1)
+        terms = np.concatenate([h, -span / 2 * (h * h).sum(1, keepdims=True), -np.ones_like(h[:, :1])], axis=1)
+        logs = np.c_[increments, np.ones(len(shifts)), shifts] @ terms
+        return self.blend(np.exp(logs.clip(-200, None, out=logs), out=logs)), shifts
+
+    def draw(self, event: int, ahead: np.ndarray, innovations: np.ndarray) -> np.ndarray:
+        """Increments from the model, for predictions of mass 1 and innovations (rows, channels) of variance `span`.
+
+        ΔZ = π(h) span + (1 + span Cov_π(h))^½ ΔI has the right mean and covariance, which is enough for second order.
+        """
+        span, h, m = self.span[event], self.sensor(event), self.channels
+        mean = ahead @ self.h(event).T
+        square = ahead @ self.blend(h[:, :, None] * h[:, None]).reshape(m * m, -1).T
+        spread = np.eye(m) + span * (square.reshape(-1, m, m) - mean[:, :, None] * mean[:, None])
+        if m == 1:
+            return span * mean + np.sqrt(abs(spread[:, 0])) * innovations
+        sizes, axes = np.linalg.eigh(np.nan_to_num(spread))
+        return span * mean + np.einsum("rij,rj,rkj,rk->ri", axes, np.sqrt(abs(sizes)), axes, innovations)
+
+    def step(self, event: int, laws: np.ndarray, increments: np.ndarray, drawn: bool = False) -> Step:
+        """Advance and weigh laws (rows, n). If `drawn`, the increments are innovations, and Z is drawn from the model."""
+        ahead = self.advance(event, laws, True)
+        if drawn:
+            increments = self.draw(event, ahead, increments)
+        weight = self.weight(event, increments)[0]
+        law = ahead * weight
+        totals = law.sum(1)
+        law *= 1 / totals[:, None]
+        return Step(event, ahead, increments, weight, totals, law)
+
+    def forward(
+        self, increments: np.ndarray, laws: np.ndarray | None = None, drawn: bool = False, first: int = 0
+    ) -> Iterator[Step]:
+        """Filters over the events from `first` on, for increments (events, rows, channels), from `laws` or the prior."""
+        laws = np.broadcast_to(self.prior if laws is None else laws, (increments.shape[1], self.space.size))
+        for event, rises in enumerate(increments, first):
+            step = self.step(event, laws, rises, drawn)
+            laws = step.law
+            yield step
+
+    def pull(self, event: int, functions: np.ndarray, increments: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """The exact transpose of a step with these `totals`, on functions (..., rows, n)."""
+        weighed = functions * (self.weight(event, increments)[0] / totals[:, None])
+        return self.advance(event, weighed.reshape(-1, self.space.size), False).reshape(weighed.shape)
+
+
+def require_sensor(problem: Problem, name: str) -> None:
+    """Refuse what a batch cannot take: samples, data, and walls that absorb. `name` is the method's."""
+    model, sensor = problem.model, problem.observations
+    if not isinstance(sensor, Path):
+        raise InputError(f'kind: {name} needs a continuous path of observations; set kind = "path"')
+    if len(sensor.times):
+        raise InputError(f"sensor: {name} takes h and noise alone, without times or values")
+    if isinstance(model, Diffusion) and "absorbing" in model.boundary.values():
+        raise InputError(f"boundary: {name} needs walls that do not absorb; make them 'reflecting'")
