@@ -33,7 +33,7 @@ class Moments:
         self.expected = {name: np.zeros((2, count)) for name in self._expectations}  # means and deviations
         self.weights: dict[int, np.ndarray] = {}
         fields = min(fields * sweep.final, int(FIELD_BYTES * space.comm.size / 8 / space.size) + 1, count)
-        self._kept = np.unique(np.linspace(count - 1, 0, fields).round().astype(int))
+        self.kept = np.unique(np.linspace(count - 1, 0, fields).round().astype(int))
         self._periods = [np.ptp(line.edges) * line.periodic for line in space.lines] if isinstance(space, Grid) else []
         self._centre = total(space.comm, space.nodes.sum(1)) / space.size
         x = space.nodes - self._centre[:, None]
@@ -86,7 +86,7 @@ class Moments:
                 self.probabilities[rows[0] : rows[-1] + 1, columns] = law / mass
             for name, field in self._expectations.items():
                 self.expected[name][:, rows] = self._expect(field, law / mass, timeline.problem.reported[rows], walled)
-            for i in np.flatnonzero(np.isin(rows, self._kept)) if len(self._kept) else ():
+            for i in np.flatnonzero(np.isin(rows, self.kept)) if len(self.kept) else ():
                 smooth = space.mass is not None and timeline.reports[rows[i]] >= timeline.moved
                 weights = space.weights(block.density(space, local[i : i + 1])[0]) if smooth else law[i]
                 self.weights[int(rows[i])] = weights / total(

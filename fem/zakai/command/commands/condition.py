@@ -1,0 +1,22 @@
+"""The process conditioned on its future: a Doob transform.
+
+Reads horizon, and any of terminal, running and end, from [condition]; absorbing walls make the paths stay inside.
+Writes condition.csv, condition.png, condition.pvd, h.pvd (a chain: rates.csv), and probes.csv for any probes.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from zakai.command.case import Case
+    from zakai.methods.report import Report
+
+
+def run(case: Case, report: Report) -> None:
+    from zakai.methods.conditioning import condition
+
+    keys = case.table("condition", "horizon")
+    output = {key: value for key, value in case.table("output").items() if key in ("probes", "fields")}
+    times = case.clock.numbers(case.times, "output.times")
+    condition(case.model, **keys, times=times, **output, solver=case.solver).write(report)

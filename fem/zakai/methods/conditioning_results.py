@@ -1,0 +1,155 @@
+"""What the Doob transform returns."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+
+from zakai.descriptions.field import AXES
+from zakai.descriptions.model import Chain, Model
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError
+from zakai.methods.conditioning_futures import values_at
+from zakai.methods.results import Law
+
+if TYPE_CHECKING:
+    from zakai.methods.conditioning import Transform
+    from zakai.methods.report import Report
+    from zakai.sweeps.control import Converged
+
+
+class Conditioned:
+    """A conditioned process: its `law` at `times`, its `initial` law, and the `log_evidence` log prior(H).
+
+    At the `probes` (m, d) it holds `log_h` (times, m), and for a diffusion the `control` σᵀ∇log H (times, m, p) and the
+    whole `drift` (times, m, d); these two are NaN where H is 0. `error_estimate` is in the units of the tolerance.
+    `problem`, `resolution` and `solver` repeat the run.
+    """
+
+    def __init__(self, found: Converged[Transform], solver: Solver, times: np.ndarray, seconds: float) -> None:
+        self.problem, self.resolution, self.solver = found.sweep.problem, found.resolution, solver
+        self.space, self.times, self.seconds = found.sweep.space, times, seconds
+        self.log_evidence, self.error_estimate = float(found.sweep.log_evidence), float(found.error)
+        self.unknowns, self.ranks = int(self.space.size), self.problem.comm.size
+        law, futures = found.answer.moments.law(), found.answer.futures
+        self._rows, self._fields = np.searchsorted(law.times, times), dict(sorted(futures.fields.items()))
+        self.law, self.initial = _part(law, self._rows), _part(law, np.array([0]))
+        self.probes, self.log_h = futures.probes, futures.logs[self._rows]
+        self.control = self.drift = np.zeros((len(times), len(self.probes), 0))
+        if len(self.probes) and not self.space.states:
+            self.control, self.drift, _ = (series[self._rows] for series in futures.steering())
+
+    def h(self, time: float, log: bool = False) -> Any:
+        """H, or log H, at a kept time: a `dolfinx.fem.Function`, or on a chain an array. Collective.
+
+        It is within the tolerance where the conditioned law has mass, and at the probes.
+        """
+        future, scale = self._fields[self._row(time, self._fields)]
+        with np.errstate(divide="ignore"):
+            return self._whole(np.log(future.clip(0)) + scale if log else future * np.exp(scale))
+
+    def rates(self, time: float) -> sparse.csr_array:
+        """A chain's conditioned rates A_ij H_j/H_i at a kept time. A state with H = 0 has none. Collective."""
+        if not isinstance(chain := self.problem.model, Chain):
+            raise InputError("rates: only a chain has them; a diffusion has `drift`")
+        future = self._whole(self._fields[self._row(time, self._fields)][0])
+        return tilted(chain.rates_at(values_at(self.problem, time)), future)
+
+    @cached_property
+    def model(self) -> Model:
+        """The conditioned process as a model of its own, to simulate or filter. Every rank works it out in full."""
+        from zakai.methods.conditioning_model import conditioned_model
+
+        return conditioned_model(self.problem, self.solver, self.resolution)
+
+    def probe_table(self) -> dict[str, np.ndarray]:
+        """The columns of probes.csv: time by time, with the probes in their order."""
+        count, stamps = len(self.times), self.law.clock.stamps(self.times)
+        table = {"t": np.repeat(stamps, len(self.probes)), **dict(zip(AXES, np.tile(self.probes.T, count)))}
+        table |= {f"drift_{axis}": part.ravel() for axis, part in zip(AXES, np.moveaxis(self.drift, 2, 0))}
+        table |= {f"control_{k}": part.ravel() for k, part in enumerate(np.moveaxis(self.control, 2, 0))}
+        return table | {"log_h": self.log_h.ravel()}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("log_evidence", "error_estimate", "unknowns", "ranks", "seconds")
+        }
+
+    def to_pandas(self) -> Any:
+        """The table of `law` as a data frame."""
+        return self.law.to_pandas()
+
+    def plot(self, ax: Any = None, axis: str | None = None) -> Any:
+        """Draw `law`; see `Law.plot`. Collective."""
+        return self.law.plot(ax, axis)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the folder that the command would. Collective."""
+        from zakai.methods.report import Report
+
+        with Report(folder) as report:
+            self.write(report)
+
+    def write(self, report: Report) -> None:
+        """Add the tables, fields, picture and figures to a report. Collective."""
+        report.law("condition", self.law)
+        if len(self.probes):
+            report.table("probes", self.probe_table())
+        if self.space.states:
+            report.table("rates", self._rate_table())
+        elif self._fields:
+            futures = np.array([future for future, _ in self._fields.values()])
+            report.fields("h", self.problem.reported[list(self._fields)], self.space.sketch(futures), ["h"])
+        report.summary |= self.summary()
+
+    def _rate_table(self) -> dict[str, np.ndarray]:
+        """Each jump's rate at the kept ones among `times`."""
+        parts = [np.zeros((4, 0))]
+        for time in self.problem.reported[[row for row in self._fields if row in self._rows]]:
+            rates = self.rates(time).tocoo()
+            parts.append(np.array([np.full(rates.nnz, time), rates.row, rates.col, rates.data])[:, rates.data > 0])
+        times, source, target, rate = np.hstack(parts)
+        return {"t": self.law.clock.stamps(times), "from": source.astype(int), "to": target.astype(int), "rate": rate}
+
+    def _row(self, time: Any, kept: Any) -> int:
+        reported, clock = self.problem.reported, self.law.clock
+        wanted = clock.numbers(time, "time")[0]
+        row = int(abs(reported - wanted).argmin())
+        if row not in kept or abs(reported[row] - wanted) > 1e-9 * abs(reported).max():
+            raise InputError(
+                f"no field is kept at {clock.name(wanted)}; list that time in `times` and raise `fields`. "
+                "At an end point's time H is no function"
+            )
+        return row
+
+    def _whole(self, values: np.ndarray) -> Any:
+        return np.concatenate(self.space.comm.allgather(values)) if self.space.states else self.space.function(values)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__}: log-evidence {self.log_evidence:.8g}, error estimate {self.error_estimate:.2g}, "
+            f"{self.unknowns} unknowns\n {self.law!r}>"
+        )
+
+
+def tilted(rates: sparse.csr_array, h: np.ndarray) -> sparse.csr_array:
+    """The rate matrix with the entries A_ij h_j/h_i off its diagonal, and none from a state where h is 0."""
+    jumps = rates.tocoo()
+    live = (jumps.row != jumps.col) & (h[jumps.row] > 0)
+    source, target = jumps.row[live], jumps.col[live]
+    moves = sparse.csr_array((jumps.data[live] * h[target].clip(0) / h[source], (source, target)), shape=rates.shape)
+    return sparse.csr_array(moves - sparse.diags_array(moves.sum(1)))
+
+
+def _part(law: Law, rows: np.ndarray) -> Law:
+    """Some rows of a law."""
+    weights = {i: law.weights[row] for i, row in enumerate(rows.tolist()) if row in law.weights}
+    chances = None if law.probabilities is None else law.probabilities[rows]
+    return replace(
+        law, times=law.times[rows], mean=law.mean[rows], sd=law.sd[rows], probabilities=chances, weights=weights
+    )
