@@ -37,7 +37,7 @@ class Simplices:
             self._cut(splits)
 
     def place(self, parents: np.ndarray, reference: np.ndarray, derivatives: int = 0) -> np.ndarray:
-        """The points of some cells at reference coordinates (n, d), then their derivatives: shape (1 or d + 1, n, d)."""
+        """Points of cells at reference coordinates (n, d), then their derivatives: shape (1 or d + 1, n, d)."""
         basis = self.element.tabulate(derivatives, reference)[..., 0]
         return np.einsum("kna,nad->knd", basis, self.cells.points[self.cells.nodes[parents]])
 

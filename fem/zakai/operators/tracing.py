@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numba import njit
@@ -15,8 +17,16 @@ LEAF = 4  # the most items in a leaf of a tree
 STALLS = 1000  # crossings in a row that gain no ground, after which a particle caught in a corner stays there
 FAR = 18.0  # a bridge whose chance of touching a wall is below e^(−FAR) does not touch it
 
-# For kernels that allocate nothing. Counting references to their arrays would cost more than their arithmetic.
-kernel: Any = njit(cache=True, error_model="numpy", _nrt=False)
+_SHARED = crc32(b"".join(Path(__file__).with_stem(name).read_bytes() for name in ("tracing", "probes", "program")))
+
+
+def kernel(function: Any) -> Any:
+    """Compile a function that allocates nothing: counting references to its arrays would cost more than its work.
+
+    Numba's cache sees changes in a function's own file only, so its name there also depends on the shared kernels.
+    """
+    function.__qualname__ += f"_{_SHARED:x}"
+    return njit(function, cache=True, error_model="numpy", _nrt=False)
 
 
 class Tree(NamedTuple):
@@ -49,6 +59,11 @@ class Walls(NamedTuple):
 @kernel
 def dot(a: Any, b: Any) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@kernel
+def triple(a: Any) -> Vector:
+    return a[0], a[1], a[2]
 
 
 @kernel
@@ -104,7 +119,7 @@ def trace(
         if neighbours[cell, facet] >= 0:
             cell = neighbours[cell, facet]
             continue
-        normal = along(ZERO, 1.0, planes[cell, facet])
+        normal = triple(planes[cell, facet])
         if absorb and neighbours[cell, facet] == ABSORBS:
             return point, cell, 1 - left, normal
         conormal = apply(spread, normal)
