@@ -45,7 +45,7 @@ class Elements(Continuum):
         p, f = ufl.TestFunction(space), ufl.TrialFunction(space)
         self._constants = c, a, diffusion = [fem.Constant(mesh, np.zeros((d,) * rank)) for rank in range(3)]
         integrand = p * (c * f + ufl.dot(a, ufl.grad(f))) + ufl.dot(ufl.grad(p), diffusion * ufl.grad(f))
-        self._order = 2 * degree + d * (mesh.geometry.cmaps[0].degree - mesh.ufl_cell().is_simplex)
+        self._order = int(2 * degree + d * (mesh.geometry.cmaps[0].degree - mesh.ufl_cell().is_simplex))
         self._form = fem.form(integrand * ufl.dx(degree=self._order), jit_options={"timeout": 600})
         self._terms: dict[tuple[int, int | None], sparse.csr_array] = {}
 

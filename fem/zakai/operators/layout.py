@@ -149,13 +149,11 @@ class MeshLayout(Layout):
 
     @cached_property
     def _mesh(self) -> tuple[Any, np.ndarray, MPI.Comm]:
-        from dolfinx.mesh import exterior_facet_indices
-
-        from zakai.operators.meshing import distribute
+        from zakai.operators.meshing import boundary_facets, distribute
 
         comm = share(self.comm, self.unknowns(3))
         mesh, tags = distribute(self.cells, comm)
-        walls = exterior_facet_indices(mesh.topology)
+        walls = boundary_facets(self.cells, mesh)
         absorbs = np.full(len(walls), self.boundary["default"] == "absorbing")
         for name, kind in self.boundary.items():
             if name != "default":

@@ -153,6 +153,9 @@ class Inverse:
             defaults = {"ksp_type": "preonly", "pc_type": "redundant"}
         else:
             defaults = {"ksp_type": "preonly", "pc_type": "lu"}
+        if "pc_factor_mat_solver_type" not in defaults and defaults["ksp_type"] == "preonly":
+            ordering = "metisnd" if dimension == 3 and petsc().Sys.hasExternalPackage("metis") else "amd"
+            defaults["redundant_" * (ranks > 1) + "pc_factor_mat_ordering_type"] = ordering
         given = database.getAll() | {key.lstrip("-"): value for key, value in self._options.items()}
         if "pc_type" in given:  # the user's preconditioner need not be exact
             defaults = {"ksp_type": "gmres", "ksp_rtol": 1e-12}

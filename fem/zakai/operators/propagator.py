@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from math import ceil, log2
 from typing import Any
 
@@ -14,7 +15,7 @@ from zakai.operators.matrix import DIRECT_3D, Inverse, Matrix
 from zakai.operators.series import Series, coefficients, polynomial, rational, uniformised
 from zakai.parallel import total
 
-PIECE = 12.0  # the most surprise that one step of a series is asked to resolve
+DIGITS = 28.0  # e-folds that one step of a series can resolve above rounding
 PATIENCE = 4 * 3600  # seconds of estimated work on one gap
 FACTORISATIONS = 6  # kept at once
 COMPILE = 0.25  # seconds of sparse products that repay loading the compiled kernel
@@ -32,6 +33,7 @@ class Propagator:
     ) -> None:
         self.generator, self.depth, self._steps, self._options = generator, depth, steps, options
         self._plans: dict[tuple[int, int], tuple[Series, float]] = {}
+        self._spans: dict[tuple[int, int, int], Series] = {}
         self._inverses: dict[float, Inverse] = {}
         self._kernels: dict[bool, Any] = {}
 
@@ -43,7 +45,7 @@ class Propagator:
         return self._plans[key]
 
     def _choose(self, time: float, surprise: float) -> tuple[Series, float]:
-        generator, pieces = self.generator, max(ceil(surprise / PIECE), 1)
+        generator, pieces = self.generator, max(ceil(surprise / max(DIGITS - self.depth, 6)), 1)
         spectrum, n, entries = generator.spectrum, generator.size, generator.matrix.entries
         product, depth = 4e-10 * entries + 8e-6, self.depth + surprise / pieces
         options = []
@@ -59,7 +61,7 @@ class Propagator:
             else:
                 fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
                 solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
-            series = rational(spectrum, time, depth, pieces, self.depth)
+            series = rational(spectrum, time, depth, pieces, self.depth, rise=surprise * (pieces > 1))
             options.append((series, series.work * solve + 3 * factor / self._steps))
         return min(options, key=lambda option: option[1])
 
@@ -83,6 +85,26 @@ class Propagator:
                         "as the model is that much faster; loosen the tolerance, or shorten the gap"
                     )
         return vectors
+
+    def through(self, vector: np.ndarray, times: np.ndarray, span: float, forward: bool, surprise: float) -> Any:
+        """A row for each of rising `times`, at most `span` times apart, from one series; None if that does not pay."""
+        key = ceil(log2(times[-1])), ceil(surprise / 2), ceil(log2(span))
+        if (
+            self.depth + surprise > DIGITS
+            or self.generator.spectrum.decay == 0
+            or not (single := self.plan(times[-1] / len(times))[0]).pole
+        ):
+            return None
+        if key not in self._spans:
+            depth = self.depth + 2 * key[1]
+            self._spans[key] = rational(
+                self.generator.spectrum, 2.0 ** key[0], depth, 1, self.depth, 2.0 ** key[2] * 1.7
+            )
+        series = self._spans[key]
+        if series.substeps > 1 or series.terms > single.work * len(times):
+            return None
+        terms = [vector, *islice(self.terms(series, vector, forward), series.terms - 1)]
+        return np.array([coefficients(series, time) for time in times.tolist()]) @ terms
 
     def _summation(self, series: Series, forward: bool, heavy: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         if heavy and not series.pole:

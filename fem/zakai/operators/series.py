@@ -6,7 +6,7 @@ series is the forward one's exact transpose and needs no reduction. They are sca
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, log, sqrt
 
@@ -40,9 +40,12 @@ class Series:
 @lru_cache(256)
 def coefficients(series: Series, time: float) -> np.ndarray:
     step = time / series.substeps
-    found = _resolvent(step / series.pole)[: series.terms] if series.pole else _bessel(series, step)
-    if series.pole or not series.sign:
-        return found / (found.sum() if series.pole else found[0] + found[1:].sum() / 2)
+    if series.pole:
+        found = _resolvent(step / series.pole, 2 * series.focus)[: series.terms]
+        return found / (found @ _chebyshev(series.terms, 1 / series.focus - 1))
+    found = _bessel(series, step)
+    if not series.sign:
+        return found / (found[0] + found[1:].sum() / 2)
     x, k = -series.centre / series.focus, np.arange(series.terms)
     root = x + sqrt(max(x * x + series.sign, 0))
     return found / (found @ (root**k + (-series.sign / root) ** k) / 2)
@@ -62,9 +65,13 @@ def _bessel(series: Series, step: float) -> np.ndarray:
     return found
 
 
-def _resolvent(steps: float) -> np.ndarray:
-    """The Chebyshev coefficients of e^(steps·(1 − 1/u)) on 0 ≤ u ≤ 1."""
-    u = np.maximum((1 + np.cos(np.arange(256) * np.pi / 128)) / 2, 1e-100)
+def _chebyshev(terms: int, x: float | np.ndarray) -> np.ndarray:
+    return np.cos(np.multiply.outer(np.arange(terms), np.arccos(x)))
+
+
+def _resolvent(steps: float, top: float = 1.0) -> np.ndarray:
+    """The Chebyshev coefficients of e^(steps·(1 − 1/u)) on 0 ≤ u ≤ top."""
+    u = np.maximum(top * (1 + np.cos(np.arange(256) * np.pi / 128)) / 2, 1e-100)
     found = np.fft.rfft(np.exp(steps * (1 - 1 / u))).real / 128
     found[0] /= 2
     return found
@@ -107,23 +114,36 @@ def uniformised(spectrum: Spectrum, time: float, depth: float) -> Series:
     return Series(substeps, max(terms, 3), -rate, 2 * rate, 0)
 
 
-def rational(spectrum: Spectrum, time: float, depth: float, pieces: int, base: float) -> Series:
+def rational(
+    spectrum: Spectrum, time: float, depth: float, pieces: int, base: float, span: float = 1, rise: float = 0
+) -> Series:
     """A series in the resolvent, whose length no stiffness affects.
 
     Its pole is a power of 4 near the best one for depth `base`, so that a few factorisations serve all gaps.
+    With one substep its terms also serve every time that is up to `span` times shorter. A far tail, which
+    grows by `rise` e-folds in that time, acts as a positive eigenvalue, and the series must hold there too.
     """
-    spectrum = Spectrum(spectrum.decay, spectrum.swirl + 0.1 / time, spectrum.peclet + 0.1 / time)
-    substeps = max(pieces, ceil(time * min(spectrum.peclet / 4, spectrum.swirl / 2)))
+    swirl, peclet = (2.0 ** ceil(log(bound + 0.1 / time, 2)) for bound in (spectrum.swirl, min(spectrum.peclet, 1e100)))
+    return _rational(Spectrum(np.inf, swirl, peclet), time, depth, pieces, base, span, rise)
+
+
+@lru_cache(4096)
+def _rational(
+    spectrum: Spectrum, time: float, depth: float, pieces: int, base: float, span: float, rise: float
+) -> Series:
+    substeps = max(pieces, ceil(time * min(spectrum.peclet / 6, spectrum.swirl / 3)))
     while True:
         step = time / substeps
-        pole = 4.0 ** round(log(step / (0.9 * base + 2), 4))
-        rim = np.append(spectrum.rim(step), -np.geomspace(0.1, 1e4, 60))
-        chebyshev = np.cos(np.arange(64)[:, None] * np.arccos(2 / (1 - rim * pole / step) - 1))
+        pole = 4.0 ** round(log(step / (0.9 * base + 2 + 3 * rise / substeps) / span**0.6, 4))
+        top = 1 / (1 - rise * pole / time)
+        rim = np.append(replace(spectrum, decay=1e3 / step).rim(step), -np.geomspace(0.1, 1e6, 100))
+        chebyshev = _chebyshev(64, 2 / top / (1 - rim * pole / step) - 1)
         errors = np.zeros(64)
-        for share in 1.0, 0.84:  # both ends of the range of gaps that share this series
-            sums = np.cumsum(_resolvent(share * step / pole)[:64, None] * chebyshev, 0)
-            errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1))
-        enough = np.flatnonzero(errors < max(np.exp(-depth) * pieces / substeps, 3e-14 * 4 ** (substeps > 8 * pieces)))
+        for share in np.geomspace(1, 0.84 / span, 2 + int(log(span, 2))):  # gaps within 19% share a series
+            weights = _resolvent(share * step / pole, top)[:64, None]
+            sums = np.cumsum(weights * chebyshev, 0) / np.cumsum(weights * _chebyshev(64, 2 / top - 1)[:, None], 0)
+            errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1) / np.exp(rise / substeps))
+        enough = np.flatnonzero(errors < max(np.exp(-depth) * pieces / substeps, 1e-13))
         if len(enough) or substeps > 1e12:
-            return Series(substeps, max(int(enough[0]) + 1, 3) if len(enough) else 64, 0.5, 0.5, -1, pole)
+            return Series(substeps, max(int(enough[0]) + 1, 3) if len(enough) else 64, top / 2, top / 2, -1, pole)
         substeps *= 2

@@ -32,14 +32,23 @@ class Windows:
         self._known: list[Window] = []
         self._last: tuple[Window, np.ndarray] | None = None
 
+    def mask(self, patches: np.ndarray) -> np.ndarray:
+        """Which of this rank's nodes lie in a mask of patches."""
+        return patches[self._patch]
+
     def nodes(self, window: Window) -> np.ndarray:
         """This rank's nodes in a window."""
         if self._last is None or self._last[0] is not window:
-            self._last = window, np.flatnonzero(window.patches[self._patch])
+            self._last = window, np.flatnonzero(self.mask(window.patches))
         return self._last[1]
 
-    def choose(self, weights: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
-        """A window with room around all but `least` of a measure, and well beyond one that `failed`; None for all."""
+    def choose(
+        self, weights: np.ndarray, least: float, failed: Window | None = None, loose: float = 4
+    ) -> Window | None:
+        """A window with room around all but `least` of a measure, and beyond one that `failed`; None for all.
+
+        An earlier window serves if it is at most `loose` times larger than need be.
+        """
         space, size = self._space, abs(weights)
         if total(space.comm, (size > least).sum()) > WORTHWHILE * space.size:
             return None
@@ -48,22 +57,18 @@ class Windows:
         core = np.ones(len(masses), bool)
         core[order[np.cumsum(masses[order]) < least]] = False
         distance = self._distance(core)
-        need = max(1.1 * self._sizes[core].sum(), 1.4 * failed.size if failed else 0, 8 * PATCH)
-        wanted = self._nearest(distance, need)
-        fits = [w for w in self._known if w.size <= 2.5 * need and w.patches[wanted].all()]
-        fits = [w for w in fits if not failed or w.size > failed.size]
+        need = max(1.1 * self._sizes[core].sum(), 1.3 * failed.size if failed else 0, 8 * PATCH)
+        wanted = self._nearest(distance, min(need, 1.3 * self._sizes[core].sum()))
+        fits = [w for w in self._known if w.size <= loose * need and w.patches[wanted].all()]
+        fits = [w for w in fits if not failed or w.size > 1.1 * failed.size]
         if fits:
             return min(fits, key=lambda window: window.size)
-        patches = self._nearest(distance, 1.5 * need)
+        patches = self._nearest(distance, 2 * need)
         window = Window(patches, int(self._sizes[patches].sum()))
         if window.size > WORTHWHILE * space.size or (failed and window.size <= failed.size):
             return None
         self._known.append(window)
         return window
-
-    def forget(self, window: Window) -> None:
-        """Choose this window no more."""
-        self._known = [known for known in self._known if known is not window]
 
     def _nearest(self, distance: np.ndarray, nodes: float) -> np.ndarray:
         order = np.argsort(distance, kind="stable")

@@ -25,6 +25,7 @@ from zakai.sweeps.sweep import Sweep
 
 ROUNDS = 30
 ACCEPT = 0.8  # the share of the tolerance within which the two runs must agree
+UNFORESEEN = 7.0  # e-folds of surprise beyond what a run was prepared for, past which it is run again
 log = logging.getLogger("zakai")
 
 
@@ -177,6 +178,7 @@ class Control[T]:
             until = max(len(sweep.timeline) // 25, 16)
             sweep.monitor = Monitor(sweep.space, sweep.timeline, events=until)
             self._guard(lambda: list(map(id, sweep.forward(until=until))), self.resolution)  # noqa: B023
+            self.resolution = self.resolution.informed(sweep, until)
             if not self._mend(sweep, slack=1.5 * 1.5**attempt, margin=0.6):
                 return
 
@@ -190,7 +192,7 @@ class Control[T]:
             monitor.spill.max(), "" if sweep.trouble is None else f", broken at {timeline.name(sweep.trouble)}",
         )  # fmt: skip
         if sweep.trouble is None and excess.max() <= slack and not room.any():
-            return False
+            return bool(sweep.flow.unforeseen.max() > UNFORESEEN)
         self.cause = f"the law is too sharp at {timeline.name(monitor.worst)}"
         if room.any():
             self.cause = "the law keeps reaching an open side of the box"
@@ -244,10 +246,8 @@ class Control[T]:
     def _distance(self, coarse: T, fine: T, sweep: Sweep, floor: Difference | None = None) -> Difference:
         if sweep.trouble is not None:
             return Difference(np.inf, (sweep.timeline.time[sweep.trouble],))
-        if sweep.flow.windows and any(sweep.flow.windows.values()):
-            unforeseen = -np.log(sweep.totals) - sweep.flow.foresight
-            if unforeseen.max() > 6:  # both runs may have left out the same tail
-                return Difference(2 * self.tolerance, (sweep.timeline.time[unforeseen.argmax()],))
+        if (unforeseen := sweep.flow.unforeseen).max() > UNFORESEEN:  # both runs may have left out the same tail
+            return Difference(2 * self.tolerance, (sweep.timeline.time[unforeseen.argmax()],))
         with np.errstate(all="ignore"):
             found = self.problem.comm.bcast(self.compare(coarse, fine))  # ranks that each solve alone must agree
         found = replace(found, error=float(np.nan_to_num(found.error, nan=np.inf, posinf=np.inf)))

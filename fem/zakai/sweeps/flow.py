@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from scipy import sparse
 
 from zakai.operators.dense import Dense
@@ -16,6 +17,7 @@ from zakai.operators.propagator import Propagator
 from zakai.operators.space import Space
 from zakai.operators.window import Window, Windows
 from zakai.parallel import largest, total
+from zakai.sweeps.runs import Passage, Run, find_runs
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
@@ -68,6 +70,8 @@ class Flow:
         self._generators: dict[int, tuple[Any, Generator]] = {}
         self._propagators: dict[tuple[int, Window | None], Dense | Propagator] = {}
         self._window: Window | None = None
+        self._waste, self._worst = 0, surprise.max()  # a vast surprise may call back mass from long before
+        self._passage: Passage | None = None
         self._reach: np.ndarray | None = None  # the latest prediction
 
     def values(self, event: int) -> dict[str, Any]:
@@ -118,8 +122,7 @@ class Flow:
         if found is None:
             generator = self.generator(stage)
             if window:
-                keep = np.zeros(len(self.space.alive), bool)
-                keep[self._windows.nodes(window)] = True
+                keep = self._windows.mask(window.patches)
                 found = Propagator(generator.restrict(keep), self.depth, len(timeline) // 20 + 1, self._options)
             else:
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
@@ -127,7 +130,8 @@ class Flow:
                 found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options)
             budget = KEPT * self.space.comm.size - found.generator.size
             while (
-                self._propagators and sum(max(p.generator.size, KEPT / 40) for p in self._propagators.values()) > budget
+                self._propagators
+                and sum(max(p.generator.size, KEPT / 200) for p in self._propagators.values()) > budget
             ):
                 del self._propagators[next(iter(self._propagators))]
         self._propagators[stage, window] = found
@@ -140,35 +144,87 @@ class Flow:
         window = self.windows.get(event)
         propagator, time = self.propagator(event, window)
         if window is None:
-            return propagator.advance(vectors, time, forward, self.surprise[event])
+            return propagator.advance(vectors, time, forward, self._need(event))
         nodes, vectors = self._windows.nodes(window), vectors.copy()
-        vectors[..., nodes] = propagator.advance(vectors[..., nodes], time, forward, self.surprise[event])
+        vectors[..., nodes] = propagator.advance(vectors[..., nodes], time, forward, self._need(event))
         return vectors
 
-    def explore(self, event: int, weights: np.ndarray) -> np.ndarray:
-        """Advance a law for the first time, on a window from which hardly any of it escapes."""
-        if not self.windowed or self.timeline.gap[event] == 0:
+    def repeat(self, event: int, vector: np.ndarray, forward: bool) -> np.ndarray:
+        """The same for a sweep's own vector, which between weights is a multiple of what was returned last."""
+        run = self._runs.get(event)
+        if run and event == run.events[0 if forward else -1]:
+            self._passage = self._pass(run, vector, forward)
+        passage = self._passage
+        if not passage or event not in passage.order or passage.order.step != (1 if forward else -1):
+            self._passage = None
+            return self.advance(event, vector, forward)
+        if event == passage.order[0]:
+            return passage.after(event)
+        before = passage.after(event - passage.order.step)
+        return passage.after(event) * np.divide(*total(self.space.comm, [abs(vector).sum(), abs(before).sum()]))
+
+    def _pass(self, run: Run, vector: np.ndarray, forward: bool) -> Passage | None:
+        order, window = run.events[:: 1 if forward else -1], self.windows.get(run.events[0])
+        propagator, nodes = self.propagator(order[0], window)[0], self._windows.nodes(window) if window else slice(None)
+        if not isinstance(propagator, Propagator) or len({self.windows.get(event) for event in order}) > 1:
+            return None
+        times, surprise = np.cumsum(self.timeline.gap[order]), max(map(self._need, order))
+        rows = propagator.through(vector[nodes], times, run.span, forward, surprise)
+        return None if rows is None else Passage(order, vector.copy(), nodes, rows)
+
+    @cached_property
+    def _runs(self) -> dict[int, Run]:
+        pays = self.constant and self.space.mass and self.space.comm.allreduce(self.space.alive.all(), MPI.LAND)
+        return find_runs(self.timeline) if pays else {}
+
+    def explore(self, event: int, weights: np.ndarray, again: bool = False) -> np.ndarray:
+        """Advance a law for the first time, or `again` more deeply, on a window from which hardly any of it escapes."""
+        run, passage = self._runs.get(event), self._passage
+        if run and event == run.events[0]:
+            self._passage = self._settle(run.events, weights, lambda: self._pass(run, weights, True))
+        elif run and passage and again:
+            self._passage = self._settle(run.events, passage.start, lambda: self._pass(run, passage.start, True))
+        if run and self._passage and event in self._passage.order:
+            ahead = self._passage.after(event) if event == run.events[0] else self.repeat(event, weights, True)
+        elif self.windowed and self.timeline.gap[event] > 0:
+            events = range(event, event + 1)
+            alone = self._settle(
+                events, weights, lambda: Passage(events, weights, slice(None), self.advance(event, weights, True)[None])
+            )
+            ahead = alone.rows[0]  # type: ignore[union-attr]
+        else:
             return self.advance(event, weights, True)
+        self.leaks[event] = total(self.space.comm, weights.sum() - ahead.sum()) if self.windows.get(event) else 0
+        return ahead
+
+    def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Passage | None]) -> Passage | None:
+        """Make an attempt at some events on ever larger windows, until the leak is small."""
+        if not self.windowed:
+            return attempt()
         comm, window, size = self.space.comm, self._window, abs(weights)
-        least = np.exp(-self.depth - 3 - max(self.foresight[event], self.surprise[event]))
+        least = np.exp(-self.depth - 2 - max(self._worst - 20, *map(self._need, events)))
         reach = size if self._reach is None else np.maximum(size, self._reach)
         if least < 1e-13:  # rounding would hide the leak
             window = None
         elif window is None:
-            window = self._windows.choose(reach, least) if len(self.windows) % 4 == 0 else None
+            self._waste += 1
+            window = self._windows.choose(reach, least) if self._waste % 4 == 1 else None
         else:
             left, held = total(comm, [size.sum() - size[self._windows.nodes(window)].sum(), (reach > least / 64).sum()])
-            if left > 4 * least or 4 * held < window.size > 1500:
-                window = self._windows.choose(reach, least)
+            # A smaller window is worth making once the larger has wasted about as much as that costs.
+            self._waste += max(window.size // (3 * int(held) + 500) - 1, 0)
+            if left > 4 * least or self._waste > 2:
+                window = self._windows.choose(reach, least, loose=4 if self._waste > 12 else 16)
+                self._waste *= window is self._window and self._waste <= 12
         while True:
-            self.windows[event] = window
-            ahead = self.advance(event, weights, True)
-            self.leaks[event] = 0 if window is None else total(comm, (weights - ahead).sum())
-            if window is None or abs(self.leaks[event]) < least:
-                break
+            self.windows |= dict.fromkeys(events, window)
+            if (passage := attempt()) is None:
+                return None
+            ahead = passage.after(events[-1])
+            if window is None or abs(total(comm, weights.sum() - ahead.sum())) < least:
+                self._window, self._reach = window, abs(ahead)
+                return passage
             window = self._windows.choose(np.maximum(size, abs(ahead)), least, failed=window)
-        self._window, self._reach = window, abs(ahead)
-        return ahead
 
     def deepen(self, event: int, surprise: float) -> bool:
         """Learn an event's surprise. True if it was advanced too shallowly for that, and should be again."""
@@ -178,11 +234,11 @@ class Flow:
         return event in self.windows or not isinstance(self.propagator(event)[0], Dense)
 
     def covered(self, events: range) -> np.ndarray | None:
-        """This rank's nodes in any of the events' windows; None for all."""
+        """Which of this rank's nodes lie in any of the events' windows; None for all."""
         windows = {self.windows.get(k) for k in range(max(events.start - 2, 0), events.stop) if self.timeline.gap[k]}
         if not windows or None in windows:
             return None
-        return self._windows.nodes(Window(np.any([w.patches for w in windows if w], axis=0), 0))
+        return self._windows.mask(np.any([w.patches for w in windows if w], axis=0))
 
     @cached_property
     def _windows(self) -> Windows:
@@ -194,14 +250,20 @@ class Flow:
         weighs = self.timeline.row >= 0
         weighs[self.timeline.last] = True
         usual = float(np.median(self.surprise[weighs]))
-        found, pull, worst = np.empty(len(weighs)), 0.0, 0.0
-        for event in reversed(range(len(found))):
-            surprise = self.surprise[event]
-            if weighs[event] or self.timeline.span[event]:
-                pull = max(surprise - usual, 0) + 0.5 * pull
-            worst = max(worst, surprise - 20)
-            found[event] = usual + max(pull, worst)
-        return found
+        found, pull, far = [], 0.0, 0.0
+        for surprise, acts in zip(self.surprise[::-1].tolist(), (weighs | (self.timeline.span > 0))[::-1].tolist()):
+            if acts:
+                pull, far = max(surprise - usual, 0) + 0.5 * pull, max(surprise - 10, 0.8 * far)
+            found.append(usual + max(pull, far))
+        return np.minimum(found[::-1], DEEPEST)
+
+    def _need(self, event: int) -> float:
+        return max(self.surprise[event], self.foresight[event])
+
+    @property
+    def unforeseen(self) -> np.ndarray:
+        """By how many e-folds each event's surprise has passed the foresight of the steps before it."""
+        return self.surprise - self.foresight if self.space.mass or any(self.windows.values()) else 0 * self.surprise
 
     @cached_property
     def compiled(self) -> tuple[np.ndarray, np.ndarray] | None:

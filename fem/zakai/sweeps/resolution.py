@@ -48,13 +48,10 @@ class Resolution:
             surprise = np.where((timeline.time <= times[-1]) & (timeline.gap > 0), met[index], 2.0)
         return Sweep(self.layout.space(self.degree, self.inset), timeline, self.depth, solver, surprise, final=final)
 
-    def informed(self, sweep: Sweep) -> Resolution:
-        """With the surprises of a run."""
-        starts = np.flatnonzero(np.diff(sweep.timeline.time, prepend=-np.inf))
-        met = np.add.reduceat(-np.log(sweep.totals), starts).clip(0, 650)
-        for late in np.flatnonzero(met > 12)[::-1]:  # a far tail was made by the steps before, too
-            early = met[max(late - 40, 0) : late]
-            early[:] = np.maximum(early, (met[late] - 10) * 0.8 ** np.arange(len(early), 0, -1))
+    def informed(self, sweep: Sweep, until: int | None = None) -> Resolution:
+        """With the surprises of a run, up to an event."""
+        starts = np.flatnonzero(np.diff(sweep.timeline.time[:until], prepend=-np.inf))
+        met = np.add.reduceat(-np.log(sweep.totals[:until]), starts).clip(0, 650)
         return replace(self, surprises=(sweep.timeline.time[starts], met))
 
 
@@ -89,7 +86,7 @@ def first_resolution(problem: Problem, solver: Solver) -> Resolution:
     length, step = problem.finish - problem.start, np.inf
     if length and not solver.substeps and (problem.varying or problem.continuous or not model.states):
         step = min(length / (8 if len(problem.reported) < 24 else 1), _time_scale(problem))
-    depth = log(100 / solver.tolerance) + (20 if model.states or fixed else 0)
+    depth = log(20 / solver.tolerance) + (20 if model.states or fixed else 0)
     return Resolution(layout, degree, step, min(depth, 36.0), solver.substeps or 1, not fixed)
 
 

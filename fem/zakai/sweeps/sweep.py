@@ -154,7 +154,7 @@ class Sweep:
             if first:
                 out[row], vector, totals[row] = self._explore(event, vector, block.weight[row])
             else:
-                out[row] = flow.advance(event, vector, forward) if forward or event <= self.timeline.last else vector
+                out[row] = flow.repeat(event, vector, forward) if forward or event <= self.timeline.last else vector
                 vector = out[row] * block.weight[row]
                 totals[row] = total(comm, vector.sum() if forward else abs(vector).sum())
                 if not 0 < totals[row] < np.inf:
@@ -171,8 +171,8 @@ class Sweep:
     def _explore(self, event: int, law: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """An event's prediction, its product with the weight, and their total, advanced as deeply as that needs."""
         flow, comm = self.flow, self.space.comm
-        for _ in range(4):
-            ahead = flow.explore(event, law)
+        for attempt in range(4):
+            ahead = flow.explore(event, law, again=attempt > 0)
             product = ahead * weight
             mass = total(comm, product.sum())
             surprise = -log(mass) if mass > 0 else 2 * flow.surprise[event] + 12

@@ -17,10 +17,10 @@ class Tape:
         return index in self._blocks
 
     def put(self, index: int, rows: np.ndarray, nodes: np.ndarray | None, spare: int = 1) -> None:
-        """Keep the rows, on `nodes` alone if given. The latest `spare` blocks always stay. Collective."""
+        """Keep the rows, on a mask of `nodes` alone if given. The latest `spare` blocks always stay. Collective."""
         kept = rows if nodes is None else rows[:, nodes]
-        size = largest(self._comm, kept.nbytes + (0 if nodes is None else nodes.nbytes))
-        self._blocks[index] = kept, nodes, rows.shape[1], size
+        size = largest(self._comm, kept.nbytes + rows.shape[1] // 8)
+        self._blocks[index] = kept, None if nodes is None else np.packbits(nodes), rows.shape[1], size
         self._room -= size
         while self._room < 0 and len(self._blocks) > spare:
             self._room += self._blocks.pop(next(iter(self._blocks)))[-1]
@@ -31,5 +31,5 @@ class Tape:
         if nodes is None:
             return kept
         rows = np.zeros((len(kept), width))
-        rows[:, nodes] = kept
+        rows[:, np.unpackbits(nodes, count=width).view(bool)] = kept
         return rows
