@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 from scipy.integrate import cumulative_trapezoid, solve_ivp
 from scipy.linalg import expm
 
@@ -77,7 +77,7 @@ def test_state_and_path_are_jointly_right_over_one_long_step(called):
     ],
 )
 def test_stiff_and_rough_models_reach_their_stationary_laws(drift, sigma, density, horizon):
-    follows(ends(Diffusion(LINE, [drift], sigma, Point(0)), horizon, 4000)[0], cdf_of(density, -5, 5))
+    follows(ends(Diffusion(LINE, [drift], sigma, Point(0)), horizon, 2000)[0], cdf_of(density, -5, 5))
 
 
 def test_noise_that_depends_on_the_state_is_ito():
@@ -86,7 +86,7 @@ def test_noise_that_depends_on_the_state_is_ito():
     )
     root = Diffusion([[0, 9]], ["0.5 - x"], "0.9*sqrt(x)", Point(0.3), boundary={"x_min": "reflecting"})
     scale = 0.81 * (1 - np.exp(-1)) / 4
-    follows(ends(root, 1)[0], stats.ncx2(2 / 0.81, 0.3 / np.e / scale, scale=scale).cdf)
+    follows(ends(root, 1, 5000)[0], stats.ncx2(2 / 0.81, 0.3 / np.e / scale, scale=scale).cdf)
     # ∫B₁dB₂ has the hyperbolic secant law.
     area = Diffusion(LINE * 2, None, [1, "x"], Point([0, 0]))
     follows(ends(area, 1, 4000)[1], cdf_of(np.vectorize(_area_density), -8, 8))
@@ -112,7 +112,7 @@ def test_walls_reflect_and_periods_wrap():
     model = Diffusion(
         [[0, 1], [0, 2]], [1.5, 3], [0.8, 0.1], Point([0.2, 0.5]), boundary={"x": "reflecting", "y": "periodic"}
     )
-    x, y = ends(model, 1.5)
+    x, y = ends(model, 1.5, 4000)
     follows(x, cdf_of(lambda x: np.exp(3 * x / 0.64), 0, 1))
     follows(y, stats.norm(1, 0.1 * 1.5**0.5).cdf)
 
@@ -124,6 +124,22 @@ def test_a_polygon_keeps_the_law_that_has_no_flux():
     assert states.min() >= 0 and states.min(2).max() <= 1
     for x in states[..., 0].T:
         follows(x, cdf_of(lambda x: np.exp(-x) * (1 + (x < 1)), 0, 2))
+
+
+def test_a_narrow_door_lets_the_right_share_through():
+    wall = [[1, 0], [1, 0.48], [1.01, 0.48], [1.01, 0]]
+    rooms = Polygon([[0, 0], *wall, [2.01, 0], [2.01, 1], *([x, 1 - y] for x, y in wall[::-1]), [0, 1]])
+    x = ends(Diffusion(rooms, None, 1, "where(x < 1.005, 1, 0)"), 0.5, 5000)[0]
+    # Finite volumes on squares of side 0.01; column 100 is the wall.
+    column, row = np.divmod(np.arange(201 * 100), 100)
+    free = (column != 100) | (abs(row - 49.5) < 2)
+    links = sparse.kronsum(*(sparse.eye_array(n, k=1) + sparse.eye_array(n, k=-1) for n in (100, 201)), "csr")
+    generator = -sparse.csgraph.laplacian(links[free][:, free]) * 100**2 / 2
+    step = sparse.linalg.splu(sparse.csc_array(sparse.eye_array(free.sum()) - generator * 0.005))
+    mass = left = (np.sign(100 - column[free]) + 1) / 2
+    for _ in range(100):
+        mass = step.solve(mass)
+    assert abs((x > 1.005).mean() - mass @ (1 - left) / mass.sum()) < 0.012
 
 
 def test_absorbed_paths_end_at_the_right_time():

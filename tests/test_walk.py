@@ -60,6 +60,7 @@ def test_long_moves_in_a_cube_fold_like_images(kind):
         assert_allclose(moved.points, 1 - abs((points + moves) % 2 - 1), atol=1e-11)
         assert (walker.locate(points + 1.001) == -1).all()
     assert walker.barycentric(moved.points, moved.cell).min() > -1e-11
+    assert_allclose(walker.room, np.tile([0, 0, 0, 1], (len(walker.room), 1)), atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -96,7 +96,9 @@ def _grid(problem: Problem) -> np.ndarray:
     """The start, the rows and the jumps in time, with long gaps divided."""
     grid = np.unique(np.r_[problem.start, problem.reported, problem.jumps])
     counts = np.ceil(PANELS * np.diff(grid) / np.ptp(grid)).astype(int)
-    return np.unique(np.r_[grid, *(np.linspace(*grid[k : k + 2], counts[k] + 1) for k in np.flatnonzero(counts > 1))])
+    return np.unique(
+        np.r_[grid, *(np.linspace(grid[k], grid[k + 1], counts[k] + 1) for k in np.flatnonzero(counts > 1))]
+    )
 
 
 def _curve(land: Landscape, grid: np.ndarray, rows: np.ndarray, guess: Any) -> Curve:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -126,7 +127,7 @@ def simulate_ensemble(
     return Ensemble(times, states, values, absorbed, sensor)
 
 
-def _checked(model: Model, sensor: Observations | None) -> Observations:
+def _checked(model: Model, sensor: Observations | None) -> Samples | Path:
     sensor = Samples() if sensor is None else sensor
     if not isinstance(model, Chain | Diffusion) or not isinstance(sensor, Samples | Path):
         raise InputError(
@@ -180,10 +181,12 @@ def _mover(
 def _path_noise(model: Model, sensor: Observations, times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
     """The standard deviation of ∫noise dW over each step, of shape (times − 1, channels)."""
     anywhere = np.zeros((model.dimension, len(breaks) - 1))
+
+    def variance(channel: int, x: np.ndarray, values: Any) -> np.ndarray:
+        return sensor.scale(channel, model, x, values) ** 2
+
     variances = [
-        integrate(
-            lambda x, values, i=i: sensor.scale(i, model, x, values) ** 2, field, anywhere, breaks, model.parameters
-        )  # type: ignore[misc]
+        integrate(partial(variance, i), field, anywhere, breaks, model.parameters)
         for i, field in enumerate(sensor.noise)
     ]
     return np.sqrt(np.add.reduceat(variances, np.searchsorted(breaks, times[:-1]), axis=1)).T

@@ -162,7 +162,7 @@ class _Expansion:
         self.lift = np.concatenate([stages.reshape(n, 2, d, -1), one, controls], 2)  # z to each stage's (δX, 1, δu)
 
     def newton(self, multipliers: np.ndarray | None) -> tuple[Curve, np.ndarray, np.ndarray] | None:
-        """The step, its multipliers and the spread; None if the model has no minimum. Without multipliers, a convex one."""
+        """The step, its multipliers and the spread; None if there is no minimum. Convex without multipliers."""
         curve, (n, _, p), d = self.curve, self.curve.controls.shape, self.curve.nodes.shape[1]
         running, pointwise = self.running.bend, self.pointwise.bend
         if multipliers is None:
@@ -210,7 +210,7 @@ def _quadratic(slope: np.ndarray, bend: np.ndarray) -> np.ndarray:
 def _riccati(
     transition: np.ndarray, stage_costs: np.ndarray, node_costs: np.ndarray, pinned: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The optimal z, the slope of the cost to go and the variance at each node. Cholesky fails if there is no minimum."""
+    """At each node the optimal z, the costate and the variance. Cholesky's method fails if there is no minimum."""
     n, e, size = transition.shape
     d, to_go = e - 1, node_costs.copy()
     gains, spreads = np.empty((n, size - e, e)), np.empty((n, size - e, size - e))

@@ -92,17 +92,18 @@ class _Envelope:
         """If the envelope turns out to cut off mass that matters, it is raised and the draws begin again."""
         tops = 1.5 * self.heights.max(1) + 0.1 * self.masses.sum() / (len(self.volumes) * self.volumes)
         for _ in range(50):
-            kept, cut, raised = [], 0.0, tops.copy()
+            kept: list[np.ndarray] = []
+            drawn, cut, raised = 0, 0.0, tops.copy()
             chances = tops * self.volumes / (tops @ self.volumes)
-            while sum(map(len, kept)) < count:
+            while drawn < count:
                 pieces = rng.choice(len(tops), min(3 * count, 2**18) + 1000, p=chances)
                 weights = rng.dirichlet(np.ones(len(self.sizes) + 1), len(pieces))
                 points = np.einsum("nc,ncd->nd", weights, self.corners[pieces])
                 ratios = self.density(points) / tops[pieces]
                 kept.append(points[rng.random(len(pieces)) < ratios])
-                cut += (ratios - 1).clip(0).sum()
+                drawn, cut = drawn + len(kept[-1]), cut + (ratios - 1).clip(0).sum()
                 np.maximum.at(raised, pieces[ratios > 1], (2 * ratios * tops[pieces])[ratios > 1])
-            if cut <= 10 * NEGLIGIBLE * sum(map(len, kept)):
+            if cut <= 10 * NEGLIGIBLE * drawn:
                 return np.concatenate(kept)[:count].T
             tops = raised
         raise Refusal(f"the prior {self.field} is too rough to draw from; smooth it")

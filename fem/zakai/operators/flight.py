@@ -50,6 +50,7 @@ class Flight:
             noise,
             np.pad(np.diff(walker.bounds)[:, 0], (0, 3 - d)),
             walker.widths,
+            walker.room,
             varying,
             (times[-1] - times[0]) / 256 if varying else np.inf,
             tolerance,

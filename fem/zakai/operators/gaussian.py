@@ -28,7 +28,7 @@ class Kernel:
         """
         n = len(drift)
         hamiltonian = np.block([[drift, spread], [potential, -drift.T]])
-        reach = gap * abs(np.linalg.eigvals(hamiltonian)).max()
+        reach = float(gap * abs(np.linalg.eigvals(hamiltonian)).max())
         doublings = int(np.ceil(np.log2(max(reach, 1.0))))
         step = gap / 2**doublings
         flow = expm(step * hamiltonian)

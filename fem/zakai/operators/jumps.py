@@ -69,7 +69,7 @@ class Jumps:
 
     def _thin(self, first: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         gaps = np.diff(self.breaks)
-        self._limit(self.ceilings @ gaps)
+        self._limit(float(self.ceilings @ gaps))
         panels = np.repeat(np.arange(len(gaps)), rng.poisson(self.ceilings * gaps))
         when = np.sort(self.breaks[panels] + gaps[panels] * rng.random(len(panels)))
         states = [np.array([first])]

@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.descriptions.field import Field, Values
 from zakai.descriptions.model import Diffusion
-from zakai.descriptions.observations import Observations, Path
+from zakai.descriptions.observations import Path, Samples
 from zakai.operators.scattered import at_places
 
 CHUNK = 32  # rows whose likelihoods are asked for together
@@ -27,7 +27,7 @@ class Jet(NamedTuple):
 class Landscape:
     """Each method takes points x of shape (n, stencil, d) and their times (n,), and returns (n, stencil, ...)."""
 
-    def __init__(self, model: Diffusion, data: Observations) -> None:
+    def __init__(self, model: Diffusion, data: Samples | Path) -> None:
         self.model, self.data = model, data
         self.low, self.sizes = model.domain.bounds[:, 0], np.diff(model.domain.bounds)[:, 0]
         self.periodic = np.array([model.boundary.get(f"{axis}_min") == "periodic" for axis in "xyz"[: model.dimension]])

@@ -16,7 +16,8 @@ class Plan(NamedTuple):
     """Substeps end on all of `breaks`; `rows` has the row of the output for each, or −1.
 
     The coefficients come as one row: the drift's `d` entries, h's `channels`, and sigma's d×`p`. `noise` is that of
-    each channel; `sizes` and `widths` are the domain's extent and its room between walls, by axis.
+    each channel; `sizes` and `widths` are the domain's extent and its room between walls, by axis. `room` is
+    the walker's.
     """
 
     breaks: np.ndarray
@@ -27,6 +28,7 @@ class Plan(NamedTuple):
     noise: np.ndarray
     sizes: np.ndarray
     widths: np.ndarray
+    room: np.ndarray
     varying: bool
     longest: float
     tolerance: float

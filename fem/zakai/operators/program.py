@@ -48,8 +48,8 @@ def assemble(sources: Sequence[str | float], constants: Values) -> Program:
                 return hold(float(value))
             case ast.Name(id=name):
                 return hold(float(constants[name]) if name in constants else name)
-            case ast.BinOp(left, ast.Pow(), ast.Constant(value=2 | 3 | 4 as power)):
-                return reduce(partial(emit, "Mult"), [build(left)] * int(power))
+            case ast.BinOp(left, ast.Pow(), ast.Constant(value=int(power))) if 2 <= power <= 4:
+                return reduce(partial(emit, "Mult"), [build(left)] * power)
             case ast.BinOp(left, op, right):
                 return emit(type(op).__name__, build(left), build(right))
             case ast.UnaryOp(op, operand):

@@ -20,7 +20,8 @@ class Simplices:
 
     Facet i of a simplex lies opposite its corner i. `planes[m, i]` is its unit inward normal and then its offset, so
     that planes·(x, 1) is the distance inside; `neighbours[m, i]` is the simplex behind it, or −1 at a wall. Neighbours
-    are found by topology, so the two sides of a slit stay apart. `sag` is the largest gap to a curved wall.
+    are found by topology, so the two sides of a slit stay apart. `vertices` numbers the corners. `sag` is the
+    largest gap to a curved wall.
     """
 
     def __init__(self, cells: Cells) -> None:
@@ -68,7 +69,7 @@ class Simplices:
             -1, d
         )
         vertices = labels.reshape(len(cells.nodes), -1)[:, local].reshape(-1, d + 1)
-        self.corners, self._weights = points[vertices], weights[local]
+        self.vertices, self.corners, self._weights = vertices, points[vertices], weights[local]
 
         facets = _labels(np.sort(vertices[:, _facets(d)]).reshape(-1, d))
         order = np.argsort(facets, kind="stable")

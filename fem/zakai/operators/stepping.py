@@ -194,8 +194,9 @@ def run_part(
 def _rushes_walls(walls: Walls, plan: Plan, path: Any, here: np.ndarray, spread: Tensor, dt: float) -> bool:
     """Whether the noise spans much of the room between walls, or the drift outruns it towards one within reach."""
     drift, small = along(ZERO, dt, vector(here, 0, 1, plan.d)), np.sqrt(plan.tolerance)
+    room = dot(plan.room[path.cell], path.x) + plan.room[path.cell, 3] if len(plan.room) else np.inf
     for axis in range(plan.d):
-        if spread[axis][axis] * dt > plan.tolerance * plan.widths[axis] ** 2:
+        if spread[axis][axis] * dt > plan.tolerance * min(room, plan.widths[axis]) ** 2:
             return True
     for k in range(1, 1 + 2 * plan.p if drift != ZERO and walls.planes.shape[1] else 0):
         move = support(plan, here, k, dt, 4.0)

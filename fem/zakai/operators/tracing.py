@@ -223,7 +223,7 @@ def plant(low: np.ndarray, high: np.ndarray) -> Tree:
                 least, most = min(least, low[order[k], axis]), max(most, high[order[k], axis])
             boxes[node, 0, axis], boxes[node, 1, axis] = least, most
         if last - first > LEAF:
-            axis, items = np.argmax(boxes[node, 1] - boxes[node, 0]), order[first:last].copy()
+            axis, items = int(np.argmax(boxes[node, 1] - boxes[node, 0])), order[first:last].copy()
             ranks = np.argsort(low[:, axis][items] + high[:, axis][items])
             for k in range(first, last):
                 order[k] = items[ranks[k - first]]

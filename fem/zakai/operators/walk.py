@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from zakai.descriptions.cells import Cells
-from zakai.descriptions.domain import Box
+from zakai.descriptions.domain import Box, Mesh, Polygon
 from zakai.descriptions.model import Diffusion
 from zakai.errors import InputError
 from zakai.operators.simplices import Simplices
@@ -31,6 +31,8 @@ from zakai.operators.tracing import (
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+NARROW = 1.5  # the room in a passage, in units of its width, and its growth with the distance from there
 
 
 class Moved(NamedTuple):
@@ -71,7 +73,7 @@ class Walker:
             return cls(model.domain, model.boundary)
         from zakai.operators.meshing import initial_cells
 
-        return cls(initial_cells(model.domain, comm), model.boundary)
+        return cls(initial_cells(cast(Mesh | Polygon, model.domain), comm), model.boundary)
 
     def locate(self, points: np.ndarray) -> np.ndarray:
         """The cell of each point, or −1 outside. Walls count as inside; open and periodic axes have no outside."""
@@ -102,6 +104,35 @@ class Walker:
         moved = Moved(points, cell, np.full(n, np.inf), np.ones(n))
         _move(self.walls, displacement, spread, self._absorbs and covariance is not None, *moved)
         return moved
+
+    @cached_property
+    def room(self) -> np.ndarray:
+        """The room between walls near a point, as room[cell]·(x, y, z, 1). A box has no rows.
+
+        It is small in a narrow passage, and grows with the distance from it up to `widths`. Noise that spans much of
+        it in one move gets through the passage too seldom.
+        """
+        from scipy import sparse
+
+        if self.simplices is None:
+            return np.zeros((0, 4))
+        mesh, d, widest = self.simplices, len(self.bounds), self.widths[0]
+        simplex, facet = np.nonzero(mesh.neighbours < 0)
+        own = simplex[:, None], (facet[:, None] + 1 + np.arange(d)) % (d + 1)
+        rays = Moved(mesh.corners[own].mean(1).T.copy(), simplex.copy(), np.empty(len(facet)), np.empty(len(facet)))
+        sticky = self.walls._replace(neighbours=np.where(mesh.neighbours < 0, ABSORBS, mesh.neighbours))
+        _move(sticky, widest * mesh.planes[simplex, facet, :d].T.copy(), np.zeros((d, d, 1)), False, *rays)
+        # Shortest ways along edges from a further vertex, which is joined to each wall by the room in front of it.
+        count = mesh.vertices.max() + 1
+        near = np.full(count, widest)
+        np.minimum.at(near, mesh.vertices[own], widest * (NARROW * rays.hit[:, None]).clip(1e-3))
+        a, b = np.triu_indices(d + 1, 1)
+        edges, first = np.unique(mesh.vertices[:, a] * count + mesh.vertices[:, b], return_index=True)
+        lengths = np.linalg.norm(mesh.corners[:, a] - mesh.corners[:, b], axis=2).ravel()[first]
+        ends = np.r_[edges // count, np.full(count, count)], np.r_[edges % count, :count]
+        graph = sparse.csr_array((np.r_[NARROW * lengths, near], ends), shape=(count + 1, count + 1))
+        room = sparse.csgraph.dijkstra(graph, directed=False, indices=count)[mesh.vertices]
+        return np.ascontiguousarray(np.einsum("mf,mfk->mk", room / mesh.heights, self.walls.planes))
 
     def parent(self, cell: np.ndarray) -> np.ndarray:
         """The row of `Cells.nodes` that each cell was cut from, or −1."""
