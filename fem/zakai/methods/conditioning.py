@@ -11,8 +11,8 @@ import numpy as np
 from zakai.descriptions.field import AXES, Field, number, numbers
 from zakai.descriptions.model import Model, Point
 from zakai.descriptions.solver import Solver
-from zakai.errors import InputError
-from zakai.methods.conditioning_futures import Futures, as_probes
+from zakai.errors import InputError, Refusal
+from zakai.methods.conditioning_futures import Futures, as_probes, walled
 from zakai.methods.conditioning_results import Conditioned
 from zakai.methods.moments import Moments, difference
 from zakai.operators.layout import BoxLayout
@@ -79,6 +79,7 @@ def transform(
     tails = np.zeros(len(problem.reported))  # as the latest run found them
 
     def solve(sweep: Sweep) -> Transform:
+        _require_possible(sweep)
         _deepen(sweep, tails)
         moments = Moments(sweep, fields=fields)
         futures = Futures(sweep, probes, moments.kept)
@@ -115,6 +116,12 @@ def around(problem: Problem, solver: Solver, probes: np.ndarray) -> Resolution:
     opens = [[layout.boundary[f"{axis}_{side}"] == "open" for side in ("min", "max")] for axis in AXES[: len(bounds)]]
     margins = np.c_[probes.min(0) - bounds[:, 0], bounds[:, 1] - probes.max(0)]
     return replace(resolution, layout=layout.widened((0.1 * np.diff(bounds) - margins).clip(0) * opens))
+
+
+def _require_possible(sweep: Sweep) -> None:
+    for label, point in ("prior", sweep.problem.model.prior), ("end", sweep.problem.end):
+        for place in walled(sweep.space, np.array([point.at]), label) if isinstance(point, Point) else ():
+            raise Refusal(f"{label}: ({place}) lies on an absorbing wall, which no surviving path touches; move it inside")
 
 
 def _deepen(sweep: Sweep, tails: np.ndarray) -> None:

@@ -32,14 +32,19 @@ def as_probes(model: Model, probes: Any) -> np.ndarray:
     return points.reshape(-1, model.dimension)
 
 
+def walled(space: Space, points: np.ndarray, label: str) -> list[str]:
+    """Those of the points (m, d) that lie on an absorbing wall, in words. Collective."""
+    inside = total(space.comm, abs(space.probes(points, label=label)) @ space.alive) if len(points) else np.zeros(0)
+    return [", ".join(f"{c:.10g}" for c in point) for point in points[inside < 1e-11]]
+
+
 class Gauge:
     """Reads a function and its gradient at `points` (m, d), none of which may lie on an absorbing wall. Collective."""
 
     def __init__(self, space: Space, points: np.ndarray) -> None:
         self._comm, axes = space.comm, [None, *range(0 if space.states else space.dimension)]
         self._rows = [space.probes(points, axis) if len(points) else np.zeros((0, len(space.alive))) for axis in axes]
-        for point in points[total(space.comm, abs(self._rows[0]) @ space.alive) < 1e-11]:
-            place = ", ".join(f"{c:.10g}" for c in point)
+        for place in walled(space, points, "probes"):
             raise InputError(
                 f"probes: ({place}) lies on an absorbing wall, where the drift is infinite; move it inside"
             )

@@ -106,15 +106,18 @@ class Propagator:
         terms = [vector, *islice(self.terms(series, vector, forward), series.terms - 1)]
         return np.array([coefficients(series, time) for time in times.tolist()]) @ terms
 
-    def _summation(self, series: Series, forward: bool, heavy: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-        if heavy and not series.pole:
-            if forward not in self._kernels:
-                from zakai.operators.kernels import Sliced
+    def kernel(self, forward: bool) -> Any:
+        """Q or its transpose for the compiled loops, or None if they do not suit it. Collective."""
+        if forward not in self._kernels:
+            from zakai.operators.kernels import Sliced
 
-                matrix = self.generator.matrix
-                self._kernels[forward] = Sliced.of(matrix.T if forward else matrix)
-            if kernel := self._kernels[forward]:
-                return lambda weights, vector: kernel.sum(series, weights, vector)
+            matrix = self.generator.matrix
+            self._kernels[forward] = Sliced.of(matrix.T if forward else matrix)
+        return self._kernels[forward]
+
+    def _summation(self, series: Series, forward: bool, heavy: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        if heavy and not series.pole and (kernel := self.kernel(forward)):
+            return lambda weights, vector: kernel.sum(series, weights, vector)
 
         def apply(weights: np.ndarray, vectors: np.ndarray) -> np.ndarray:
             result = weights[0] * vectors

@@ -14,6 +14,7 @@ import numpy as np
 
 from zakai.operators.generator import Spectrum
 
+MOST = 80  # terms of a rational series
 GROWTH = log(1e4)  # how far a term may exceed the sum, which rounding pays for
 
 
@@ -133,17 +134,20 @@ def _rational(
 ) -> Series:
     substeps = max(pieces, ceil(time * min(spectrum.peclet / 6, spectrum.swirl / 3)))
     while True:
-        step = time / substeps
-        pole = 4.0 ** round(log(step / (0.9 * base + 2 + 3 * rise / substeps) / span**0.6, 4))
-        top = 1 / (1 - rise * pole / time)
+        step, aim, found = time / substeps, max(np.exp(-depth) * pieces / substeps, 2e-13), []
         rim = np.append(replace(spectrum, decay=1e3 / step).rim(step), -np.geomspace(0.1, 1e6, 100))
-        chebyshev = _chebyshev(64, 2 / top / (1 - rim * pole / step) - 1)
-        errors = np.zeros(64)
-        for share in np.geomspace(1, 0.84 / span, 2 + int(log(span, 2))):  # gaps within 19% share a series
-            weights = _resolvent(share * step / pole, top)[:64, None]
-            sums = np.cumsum(weights * chebyshev, 0) / np.cumsum(weights * _chebyshev(64, 2 / top - 1)[:, None], 0)
-            errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1) / np.exp(rise / substeps))
-        enough = np.flatnonzero(errors < max(np.exp(-depth) * pieces / substeps, 1e-13))
-        if len(enough) or substeps > 1e12:
-            return Series(substeps, max(int(enough[0]) + 1, 3) if len(enough) else 64, top / 2, top / 2, -1, pole)
+        usual = 4.0 ** round(log(step / (0.9 * base + 4) / span**0.6, 4))
+        for pole, penalty in (usual, 1.0), (usual / 4, 1.3), (usual / 16, 1.5):
+            chebyshev = np.cos(np.arange(MOST)[:, None] * np.arccos(2 / (1 - rim * pole / step) - 1))
+            errors = np.zeros(MOST)
+            for share in np.geomspace(1, 0.84 / span, 2 + int(log(span, 2))):  # gaps within 19% share a series
+                weights = _resolvent(share * step / pole)[:MOST, None]
+                sums = np.cumsum(weights * chebyshev, 0) / np.cumsum(weights, 0)
+                errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1))
+            for terms in np.maximum(np.flatnonzero(errors < aim)[:1] + 1, 3).tolist():
+                found.append((terms * penalty, Series(substeps, terms, 0.5, 0.5, -1, pole)))
+            if found and found[0][0] < 16:
+                break
+        if found:
+            return min(found, key=lambda option: option[0])[1]
         substeps *= 2
