@@ -18,6 +18,7 @@ from zakai.operators.space import Space
 from zakai.operators.window import Window, Windows
 from zakai.parallel import largest, total
 from zakai.sweeps.runs import Passage, Run, find_runs
+from zakai.sweeps.state import capture
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
@@ -55,6 +56,8 @@ class Flow:
     outside stands still: it is still weighed, and the window grows to take it in if it gains weight.
     """
 
+    SAVED, NODAL = ("surprise", "foresight", "leaks", "_waste"), ("_reach",)
+
     def __init__(
         self, space: Space, timeline: Timeline, depth: float, surprise: np.ndarray, options: Mapping[str, Any]
     ) -> None:
@@ -79,15 +82,25 @@ class Flow:
         problem, time = self.timeline.problem, self.timeline.time[event] - self.timeline.gap[event] / 2
         return {**problem.model.parameters, "t": time, **problem.observations.covariates(self._covariates, time)}
 
+    def key(self, event: int) -> tuple:
+        """What tells those values apart, as far as the generator sees."""
+        if self.constant:
+            return ()
+        problem, values = self.timeline.problem, self.values(event)
+        epoch = event if problem.varying else int(np.searchsorted(problem.jumps, values["t"])) * self._timed
+        return epoch, *(values[name] for name in self._covariates)
+
+    def nodes(self, event: int) -> np.ndarray:
+        """This rank's nodes in an event's window."""
+        window = self.windows.get(event)
+        return np.arange(len(self.space.alive)) if window is None else self._windows.nodes(window)
+
     def stage(self, event: int) -> tuple[int, float]:
         """The event whose generator this one's is a multiple of, and the multiple."""
         if self.constant:
             return 0, 1.0
-        problem, values = self.timeline.problem, self.values(event)
-        epoch = event if problem.varying else int(np.searchsorted(problem.jumps, values["t"])) * self._timed
-        key = epoch, *(values[name] for name in self._covariates)
-        if key not in self._stages:
-            coefficients = self.space.coefficients(problem.model, values)
+        if (key := self.key(event)) not in self._stages:
+            coefficients = self.space.coefficients(self.timeline.problem.model, self.values(event))
             for first, (known, _) in reversed(self._generators.items()):
                 if (factor := self._ratio(coefficients, known)) is not None:
                     self._stages[key] = first, factor
@@ -137,16 +150,16 @@ class Flow:
         self._propagators[stage, window] = found
         return found, time
 
-    def advance(self, event: int, vectors: np.ndarray, forward: bool) -> np.ndarray:
-        """Advance a vector, or each row of an array, as decided so far."""
+    def advance(self, event: int, vectors: np.ndarray, forward: bool, share: float = 1.0) -> np.ndarray:
+        """Advance a vector, or each row of an array, as decided so far, over a `share` of the gap."""
         if event >= len(self.timeline) or self.timeline.gap[event] == 0:
             return vectors
         window = self.windows.get(event)
         propagator, time = self.propagator(event, window)
         if window is None:
-            return propagator.advance(vectors, time, forward, self._need(event))
+            return propagator.advance(vectors, share * time, forward, self._need(event))
         nodes, vectors = self._windows.nodes(window), vectors.copy()
-        vectors[..., nodes] = propagator.advance(vectors[..., nodes], time, forward, self._need(event))
+        vectors[..., nodes] = propagator.advance(vectors[..., nodes], share * time, forward, self._need(event))
         return vectors
 
     def repeat(self, event: int, vector: np.ndarray, forward: bool) -> np.ndarray:
@@ -232,6 +245,25 @@ class Flow:
             return False
         self.surprise[event] = min(surprise + 1, DEEPEST)
         return event in self.windows or not isinstance(self.propagator(event)[0], Dense)
+
+    def state(self) -> dict[str, Any]:
+        """What has been decided so far, for a checkpoint."""
+        if not self.windowed:
+            return capture(self, self.space)
+        known = self._windows._known
+        numbers = {window: number for number, window in enumerate(known)}
+        used = [(event, numbers.get(w, -1)) for event, w in [*self.windows.items(), (-1, self._window)]]  # type: ignore[arg-type]
+        windows = capture(self._windows, self.space), np.array([w.patches for w in known]), [w.size for w in known]
+        return capture(self, self.space) | {"windows": (*windows, np.array(used))}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "windows" in state:
+            patches, masks, sizes, used = state.pop("windows")
+            known = list(map(Window, masks, sizes))
+            vars(self._windows).update(patches, _known=known)
+            self.windows = {event: known[number] if number >= 0 else None for event, number in used.tolist()}
+            self._window = self.windows.pop(-1)
+        vars(self).update(state)
 
     def covered(self, events: range) -> np.ndarray | None:
         """Which of this rank's nodes lie in any of the events' windows; None for all."""
