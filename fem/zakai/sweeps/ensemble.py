@@ -1,14 +1,15 @@
 """Many solutions of the Zakai equations at once, a row each, for a sensor without data.
 
 Increments of Z are in units of the noise, and so is h. Event k advances by its gap, and then weighs by
-L = exp(h·ΔZ − ½|h|² span) for its own increment, over `edges[k]` to `edges[k + 1]`. That is the sweeps' splitting, and it is
-itself a hidden Markov model: means over Z are of second order in the step.
+L = exp(h·ΔZ − ½|h|² span) for its own increment, over `edges[k]` to `edges[k + 1]`. That is the sweeps' splitting,
+and it is itself a hidden Markov model: means over Z are of second order in the step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,19 @@ from zakai.descriptions.model import Diffusion
 from zakai.descriptions.observations import Path
 from zakai.errors import InputError
 from zakai.operators.dense import Dense
+from zakai.operators.matrix import DIRECT_3D
 from zakai.operators.space import Space, constants
 from zakai.sweeps.flow import Flow
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.timeline import Timeline
 
-DENSE = 700  # unknowns up to which a batch is advanced by dense matrices
+DENSE, DENSE_ENTRIES = 500, 2e7  # the most unknowns for dense propagators, and the most entries in them all
+FEW = 8  # rows that are advanced one by one
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One event of a batch of filters: `law` = `ahead`·`weight`/`totals`, of shape (rows, n), after the `increments`."""
+    """One event of some filters: `law` = `ahead`·`weight`/`totals`, of shape (rows, n), after the `increments`."""
 
     event: int
     ahead: np.ndarray
@@ -38,10 +41,11 @@ class Step:
 
 
 class Batch:
-    """A problem on a space that is whole on this rank, in steps of at most `step`, each `split` further. Not collective.
+    """A problem on a space that is whole on this rank, in steps of at most `step`, each `split` further.
 
-    Event k has a `time` and a `span`. Event 0 is the start, and does nothing. After the events `reports`, the laws at the
-    problem's reported times are complete. Between those, the two half weights at one time are merged, if `merge`.
+    Event k has a `time` and a `span`. Event 0 is the start, and does nothing. After the events `reports`, the laws at
+    the problem's reported times are complete. Between those, the two half weights at one time are merged, if `merge`.
+    Nothing here is collective.
     """
 
     def __init__(
@@ -63,13 +67,18 @@ class Batch:
         self.span = np.add.reduceat(timeline.span, self._events)
         self.edges = problem.start + np.cumulative_sum(self.span, include_initial=True)
         self.reports = np.searchsorted(self._events, timeline.reports)
-        self.prior = space.law(problem.model.prior, constants(problem.model, problem.start))
+        self._factorable = not options and (space.dimension < 3 or space.size <= DIRECT_3D)
         self._timed = any("t" in field.names for field in problem.observations.fields)
         self._sensors: dict[int, np.ndarray] = {}
         self._dense: dict[int, Dense] = {}
 
     def __len__(self) -> int:
         return len(self.time)
+
+    @cached_property
+    def prior(self) -> np.ndarray:
+        """The weights at the start. Assign others to start from them."""
+        return self.space.law(self.problem.model.prior, constants(self.problem.model, self.problem.start))
 
     def values(self, event: int) -> dict[str, float]:
         """What formulas see at an event: just inside its step, should they jump there."""
@@ -102,21 +111,27 @@ class Batch:
         """Measures moved forward, or functions moved back, over an event's gap."""
         if not self.gap[event]:
             return rows
-        index = int(self._events[event])
-        if self.space.size > DENSE or self.problem.varying:
-            return self.flow.advance(index, rows, forward)
+        index, size = int(self._events[event]), self.space.size
+        if size > DENSE or (self.problem.varying and len(self) * size**2 > DENSE_ENTRIES):
+            propagator, time = self.flow.propagator(index)
+            if isinstance(propagator, Dense) or rows.size < FEW * size or not self._factorable:
+                return propagator.advance(rows, time, forward)
+            from zakai.operators import lanes
+
+            return lanes.advance(propagator, rows, time, forward)
         stage, factor = self.flow.stage(index)
         if stage not in self._dense:
             self._dense[stage] = Dense(self.flow.generator(stage), self.flow.depth, np.unique(self.gap[self.gap > 0]))
         return self._dense[stage].advance(rows, factor * self.gap[event], forward)
 
     def weight(self, event: int, increments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """L over e^shift for increments (rows, channels), of shape (rows, n); and the shifts, which keep it under 1."""
+        """L over e^shift for increments (rows, channels), of shape (rows, n); and the shifts, which make its peak 1."""
         span, h = self.span[event], self.sensor(event)
-        shifts = np.vecdot(increments, increments) / (2 * span or 1)
-        terms = np.concatenate([h, -span / 2 * (h * h).sum(1, keepdims=True), -np.ones_like(h[:, :1])], axis=1)
-        logs = np.c_[increments, np.ones(len(shifts)), shifts] @ terms
-        return self.blend(np.exp(logs.clip(-200, None, out=logs), out=logs)), shifts
+        terms = np.concatenate([h, -span / 2 * (h * h).sum(1, keepdims=True)], axis=1)
+        logs = np.concatenate([increments, np.ones((len(increments), 1))], axis=1) @ terms
+        shifts = logs.max((0, 2))
+        logs -= shifts[:, None]
+        return self.blend(np.exp(np.maximum(logs, -600, out=logs), out=logs)), shifts
 
     def draw(self, event: int, ahead: np.ndarray, innovations: np.ndarray) -> np.ndarray:
         """Increments from the model, for predictions of mass 1 and innovations (rows, channels) of variance `span`.
@@ -133,7 +148,7 @@ class Batch:
         return span * mean + np.einsum("rij,rj,rkj,rk->ri", axes, np.sqrt(abs(sizes)), axes, innovations)
 
     def step(self, event: int, laws: np.ndarray, increments: np.ndarray, drawn: bool = False) -> Step:
-        """Advance and weigh laws (rows, n). If `drawn`, the increments are innovations, and Z is drawn from the model."""
+        """Advance and weigh laws (rows, n). If `drawn`, the increments are innovations, and Z comes from the model."""
         ahead = self.advance(event, laws, True)
         if drawn:
             increments = self.draw(event, ahead, increments)
@@ -146,7 +161,7 @@ class Batch:
     def forward(
         self, increments: np.ndarray, laws: np.ndarray | None = None, drawn: bool = False, first: int = 0
     ) -> Iterator[Step]:
-        """Filters over the events from `first` on, for increments (events, rows, channels), from `laws` or the prior."""
+        """Filters from `laws` or the prior, over the events from `first` on, for increments (events, rows, m)."""
         laws = np.broadcast_to(self.prior if laws is None else laws, (increments.shape[1], self.space.size))
         for event, rises in enumerate(increments, first):
             step = self.step(event, laws, rises, drawn)

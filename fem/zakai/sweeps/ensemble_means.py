@@ -67,7 +67,7 @@ class Mean:
 
 
 def replicate[T](comm: MPI.Comm, job: Callable[[int], T], indices: range) -> list[T]:
-    """`job` of each index, in order, on every rank. The ranks share the jobs, which must not communicate. Collective."""
+    """`job` of each index, in order, on every rank. Collective; the jobs, shared out, must not be."""
     with together(comm), np.errstate(over="ignore", invalid="ignore", under="ignore", divide="ignore"):
         mine = [job(index) for index in indices[comm.rank :: comm.size]]
     parts = comm.allgather(mine) if comm.size > 1 else [mine]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,13 +42,16 @@ def resolve(
     measure: Measure,
     priors: Sequence[Field | Point] = (),
     paths: int = 8,
+    others: Callable[[Batch, np.ndarray], Iterable[np.ndarray]] = lambda batch, innovations: (),
 ) -> Resolved:
     """A space on which `measure` is within the solver's tolerance, for steps of `step`. Each rank finds the same alone.
 
     `measure` takes a batch and innovations (events, paths, channels), the same on every space, and gives numbers in
-    the units of the tolerance. The space follows the filters of those paths, from the model's prior and from `priors`.
+    the units of the tolerance. The space follows the filters of those paths, from the model's prior and from `priors`;
+    and from the prior along the further increments of Z that `others` makes of the same arguments.
     """
-    problem, spaces = replace(problem, comm=MPI.COMM_SELF), []
+    problem, solver = replace(problem, comm=MPI.COMM_SELF), replace(solver, checkpoint=None, resume=False)
+    spaces: list[Space] = []
     probed = [*problem.probed, *problem.observations.h, *(prior for prior in priors if isinstance(prior, Field))]
     bare = replace(problem, observations=Samples(), probed=probed)  # so that the search leaves the step alone
 
@@ -59,7 +62,7 @@ def resolve(
         spaces[:] = *spaces[-1:], sweep.space
         innovations = increments([batch.edges], batch.channels, paths, 0)[0]
         if sweep.monitor and not sweep.space.states:
-            sweep.monitor = _watch(batch, innovations, priors)
+            sweep.monitor = _watch(batch, innovations, priors, others(batch, innovations))
             worst = np.searchsorted(sweep.timeline.time, batch.time[sweep.monitor.worst])
             sweep.monitor.worst = min(int(worst), len(sweep.timeline) - 1)
         return measure(batch, innovations)
@@ -73,7 +76,9 @@ def resolve(
     return Resolved(spaces[0], found.error, spaces[1])
 
 
-def _watch(batch: Batch, innovations: np.ndarray, priors: Sequence[Field | Point]) -> Monitor:
+def _watch(
+    batch: Batch, innovations: np.ndarray, priors: Sequence[Field | Point], others: Iterable[np.ndarray]
+) -> Monitor:
     """Where the filters of these paths are rough, or reach an open side."""
     monitor, values = Monitor(batch.space, batch.timeline), constants(batch.problem.model, batch.problem.start)
 
@@ -86,5 +91,6 @@ def _watch(batch: Batch, innovations: np.ndarray, priors: Sequence[Field | Point
     drawn = watch(list(batch.forward(innovations, drawn=True)))
     for prior in priors:
         watch(list(batch.forward(drawn, batch.space.law(prior, values))))
-    monitor.lost /= innovations.shape[1] * (1 + len(priors))
+    further = [watch(list(batch.forward(rises))) for rises in others]
+    monitor.lost /= innovations.shape[1] * (1 + len(priors) + len(further))
     return monitor
