@@ -1,4 +1,4 @@
-"""The two ways in which a run fails."""
+"""The ways in which a run fails."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,16 @@ class InputError(ValueError):
 
 class Refusal(RuntimeError):
     """No trustworthy answer. The message names the time or cause, and the remedy; the command exits with 3."""
+
+
+class Terminated(SystemExit):
+    """SIGTERM has ended a run, which has saved its progress."""
+
+    STATUS = 143
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = self.STATUS
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ from zakai.descriptions.clock import Clock, as_dates
 from zakai.descriptions.dates import Dates
 from zakai.descriptions.domain import Box, Domain, Mesh, Polygon, as_domain
 from zakai.descriptions.field import By
+from zakai.descriptions.fixes import fixes
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Observations, Samples
 from zakai.descriptions.observations import Path as SensorPath
@@ -26,7 +27,9 @@ from zakai.parallel import on_root
 
 KINDS = {"samples": Samples, "path": SensorPath}
 LIKELIHOOD = ("degrees_of_freedom", "correlation", "log_likelihood")
+ERRORS = ("noise", "ellipse", "degrees_of_freedom", "correlation")  # of positions
 READING = ("decimal", "date_order", "time_zone", "missing", "encoding")
+REQUESTS = ("expectations", "fields", "probes")
 SERIALS = (25569, 62094)  # 1970 and 2070, as spreadsheets count days
 MAX_RATES = 100_000_000
 
@@ -72,11 +75,22 @@ class Case:
     def inputs(self) -> list[Path]:
         """The files that no result may replace."""
         names = [table.get(key) for table in map(self.table, schema.tables()) for key in ("file", "tags", "rates")]
+        names += [self.table("domain").get("mesh"), *self.table("output").get("areas", {}).values()]
         return [self.path, *(self.file(name) for name in names if isinstance(name, str))]
 
     @cached_property
     def domain(self) -> Domain:
         keys = self.table("domain")
+        if shore := {key: keys.pop(key) for key in ("resolution", "mesh") if key in keys}:
+            from zakai.descriptions.coast import Coast
+
+            if set(keys) != {"file"} or not keys["file"].lower().endswith("json"):
+                raise InputError(
+                    f"domain.{min(shore)}: needs a GeoJSON file as the domain; name a mesh as file instead"
+                )
+            return Coast(
+                self.file(keys["file"]), **shore | ({"mesh": self.file(shore["mesh"])} if "mesh" in shore else {})
+            )
         if len(set(keys) - {"holes", "tags"}) != 1 or ("holes" in keys and "polygon" not in keys):
             raise InputError("domain: give one of box, polygon (with any holes) and file; or model.rates for a chain")
         if "tags" in keys:
@@ -158,9 +172,21 @@ class Case:
     @property
     def requests(self) -> dict[str, Any]:
         """The keyword arguments of the filter and the smoother."""
-        output = {key: value for key, value in self.table("output").items() if key in ("expectations", "fields")}
+        output = {key: value for key, value in self.table("output").items() if key in REQUESTS}
         times = self.observations.clock.numbers(self.times, "output.times")
         return {"times": times, "solver": self.solver, **output}
+
+    @property
+    def draws(self) -> dict[str, int]:
+        """The keyword arguments that ask for sampled paths."""
+        return {"paths": self.table("output").get("paths", 0), "seed": self.seed}
+
+    @property
+    def smoothing(self) -> dict[str, Any]:
+        """The smoother's further keyword arguments."""
+        output = self.table("output")
+        areas = {name: self.file(file) for name, file in output.get("areas", {}).items()}
+        return {**self.draws, "areas": areas, "levels": output.get("levels")}
 
     def _read(self) -> str:
         try:
@@ -187,9 +213,12 @@ class Case:
                 raise InputError(
                     "observations.position: needs a GeoJSON domain and samples, and replaces columns and h"
                 )
-            keys["h"] = ["x", "y"]
-            self.table("observations", "noise")
-        elif "log_likelihood" in keys:
+            self.table("observations", "ellipse" if "ellipse" in keys else "noise")
+            data |= dict(zip(("longitude", "latitude"), data.pop("values").T)) if data else {}
+            return fixes(self.coast, **{key: _by(keys[key]) for key in ERRORS if key in keys}, **data)
+        if "ellipse" in keys:
+            raise InputError("observations.ellipse: needs position; for other data give noise and correlation")
+        if "log_likelihood" in keys:
             keys.pop("columns", None)
         else:
             self.table("observations", "h", "noise")
@@ -220,7 +249,6 @@ class Case:
             for name, degrees, limit in zip(channels, values, (360, 90)):
                 table.refuse(name, abs(degrees) > limit, "is off the globe; position is [longitude, latitude]")
                 table.refuse(name, np.isnan(degrees) & ~np.isnan(values).all(0), "leaves half a position; complete it")
-            values = list(self.coast.project(*values))
         columns = {name: table.labels(name) if name in labels else table.numbers(name) for name in used}
         # Rows with data need the columns of their sensor, and every row those of the model.
         seen: Any = ~np.isnan(values) if channels else []

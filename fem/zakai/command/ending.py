@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from zakai.errors import InputError, Refusal
+from zakai.errors import InputError, Refusal, Terminated
 
 PATIENCE = 3.0  # seconds for which a failed rank waits for the others to fail too
 
@@ -54,6 +54,8 @@ def _explain(error: BaseException) -> tuple[int, str]:
             return 2, str(error)
         case Refusal():
             return 3, str(error)
+        case Terminated():
+            return error.STATUS, str(error)
         case KeyboardInterrupt():
             return 130, "interrupted; --resume continues a long run"
         case MemoryError():

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from zakai import __version__
 from zakai.command import schema, starter
 from zakai.command.commands import commands
-from zakai.errors import InputError
+from zakai.errors import InputError, Terminated
 
 ROUGH = ("error_estimate", "seconds")
 EPILOG = """\
@@ -74,7 +74,7 @@ def main() -> NoReturn:
         overrides = dict(map(schema.setting, arguments.set))
         options = {"resume": arguments.resume, "progress": not arguments.quiet}
         summary = run_case(arguments.command, arguments.case, arguments.out, overrides, **options)
-    except (Exception, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt, Terminated) as error:
         fail(error, comm, arguments.debug)
     if comm.rank == 0 and not arguments.quiet:
         print(_digest(summary, arguments.out))

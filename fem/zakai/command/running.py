@@ -1,7 +1,7 @@
 """Run a command on a case, into a result folder."""
 
+import hashlib
 import os
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +13,10 @@ from zakai.command.case import Case
 from zakai.command.commands import commands
 from zakai.errors import InputError, suggest
 from zakai.methods.report import Report
-from zakai.parallel import on_root
+from zakai.sweeps.checkpoint import checkpoints
 
 CHECKPOINT = ".zakai-checkpoint"
+MEANS = ("solver.memory", "solver.petsc", "solver.checkpoint_seconds", "output.picture")  # a resumed run may change
 
 
 def run_case(
@@ -38,7 +39,13 @@ def run_case(
     output = case.table("output")
     with case.named():
         coast = case.coast
-    with Report(out, case.inputs, coast, output.get("fields"), output.get("picture", True)) as report, case.named():
+        solver = case.solver
+    # The job ends last, so that its checkpoint outlives any failure to write the result.
+    with (
+        checkpoints(solver, MPI.COMM_WORLD, lambda: _describe(command, case)),
+        Report(out, case.inputs, coast, output.get("fields"), output.get("picture", True)) as report,
+        case.named(),
+    ):
         report.summary["command"] = command
         commands()[command].run(case, report)
         report.summary |= {
@@ -48,5 +55,14 @@ def run_case(
             "case_file": case.path.name,
             "case": case.tables,
         }
-    on_root(MPI.COMM_WORLD, lambda: shutil.rmtree(checkpoint, ignore_errors=True))
     return report.summary
+
+
+def _describe(command: str, case: Case) -> dict[str, Any]:
+    """All that a result depends on, by name."""
+    keys = {f"key {table}.{key}": value for table, keys in case.tables.items() for key, value in keys.items()}
+    files = {}
+    for path in filter(Path.is_file, case.inputs[1:]):
+        with path.open("rb") as file:
+            files[f"file {os.path.relpath(path, case.path.parent)}"] = hashlib.file_digest(file, "sha256").digest()
+    return {"command": command, **{name: str(v) for name, v in keys.items() if name[4:] not in MEANS}, **files}

@@ -52,7 +52,13 @@ BY = record('{ by = "column", values = { label = value } }', by=TEXT, values=map
 
 # A table is its keys' kinds, or one kind for keys of the user's choice.
 TABLES: dict[str, dict[str, Kind] | Kind] = {
-    "domain": {"box": POINTS, "polygon": POINTS, "holes": listing(POINTS, "polygons"), "file": TEXT, "tags": TEXT},
+    "domain": {
+        "box": POINTS,
+        "polygon": POINTS,
+        "holes": listing(POINTS, "polygons"),
+        **dict.fromkeys(["file", "tags", "mesh"], TEXT),
+        "resolution": POSITIVE,
+    },
     "parameters": NUMBER,
     "model": {
         "drift": FIELD,
@@ -71,6 +77,7 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
         "noise": FORMULA | BY | listing(FIELD | BY, "them"),
         "degrees_of_freedom": FIELD | BY,
         "correlation": FIELD | BY,
+        "ellipse": listing(FORMULA, "three numbers or formulas"),
         "log_likelihood": FIELD,
     },
     "solver": {
@@ -79,6 +86,7 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
         "degree": COUNT,
         "substeps": COUNT,
         "memory": POSITIVE,
+        "checkpoint_seconds": POSITIVE,
         "petsc": mapping(NUMBER | TEXT | FLAG, "options"),
     },
     "output": {
@@ -86,6 +94,8 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
         "probes": POINTS,
         "paths": COUNT,
         "seed": COUNT,
+        "areas": mapping(TEXT, "GeoJSON files by name"),
+        "levels": POINT,
         "fields": COUNT,
         "picture": FLAG,
         "expectations": mapping(FIELD, "formulas by name"),
@@ -93,7 +103,7 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
     "simulate": {"horizon": POSITIVE, "step": POSITIVE},
     "fit": {"free": NAMES, "bounds": Kind("a table or a list of [low, high]", lambda v: isinstance(v, dict | list))},
     "condition": {"horizon": POSITIVE, "terminal": FIELD, "running": FIELD, "end": POINT},
-    "eigen": {"count": COUNT},
+    "eigen": {"count": COUNT, "running": FIELD},
     "dual": {"terminal": FIELD, "horizon": POSITIVE},
     "observability": {"horizon": POSITIVE},
     "stability": {"wrong_prior": LAW, "horizon": POSITIVE},

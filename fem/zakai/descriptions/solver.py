@@ -19,7 +19,7 @@ class Solver:
     At a fixed resolution the error is still estimated, but not controlled; `substeps` then splits each gap of a
     path or a time-dependent model. `memory` is each rank's budget in GB, half of it for the smoother's stored laws.
     `petsc` holds options for the linear solvers. `checkpoint` is a folder in which a long run saves its progress,
-    and `resume` continues from it.
+    every `checkpoint_seconds` and on SIGTERM, and `resume` continues from it.
     """
 
     tolerance: float = 1e-2
@@ -30,12 +30,16 @@ class Solver:
     petsc: Mapping[str, Any] = field(default_factory=dict)
     progress: bool = False
     checkpoint: Path | str | None = None
+    checkpoint_seconds: float = 30.0
     resume: bool = False
 
     def __post_init__(self) -> None:
         if not 1e-12 <= number(self.tolerance, "tolerance") < 1:
             raise InputError(f"tolerance: expected a number from 1e-12 to below 1, got {self.tolerance!r}")
         number(self.memory, "memory", positive=True)
+        number(self.checkpoint_seconds, "checkpoint_seconds", positive=True)
+        if self.resume and self.checkpoint is None:
+            raise InputError("resume: there is nothing to resume from; give the folder as checkpoint")
         cells = self.cells if isinstance(self.cells, list | tuple) else [self.cells]
         for label, counts in ("cells", cells), ("degree", [self.degree]), ("substeps", [self.substeps]):
             if any(c is not None and (isinstance(c, bool) or not isinstance(c, Integral) or c < 1) for c in counts):

@@ -15,6 +15,8 @@ from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning_futures import Futures, as_probes, walled
 from zakai.methods.conditioning_results import Conditioned
 from zakai.methods.moments import Moments, difference
+from zakai.methods.paths import check_request
+from zakai.methods.stops import Stops
 from zakai.operators.layout import BoxLayout
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
 from zakai.sweeps.problem import Problem
@@ -36,6 +38,8 @@ def condition(
     times: Any = (),
     probes: Any = None,
     fields: int = 20,
+    paths: int = 0,
+    seed: int = 0,
     tolerance: float | None = None,
     solver: Solver | None = None,
 ) -> Conditioned:
@@ -45,6 +49,7 @@ def condition(
     process has the drift a + σσᵀ∇log H, or on a chain the rates A_ij H_j/H_i, and starts from prior·H. A `terminal` of
     −inf outside a region makes the paths end in it, and `end` makes them end at a point. Laws are reported at `times`,
     by default 21 even ones, with H and the drift at the `probes`; `fields` caps the times at which all of H is kept.
+    So many `paths` are drawn with the `seed`, at the start and at `times`.
     """
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
     start, horizon = model.start or 0.0, number(horizon, "horizon")
@@ -60,8 +65,13 @@ def condition(
         terminal=None if terminal is None else Field(terminal, "terminal"),
         end=None if end is None else model.law(end if isinstance(end, Point) else Point(end), "end"),  # type: ignore[arg-type]
     )
-    found = transform(problem, solver, as_probes(model, probes), fields)
-    return Conditioned(found, solver, times, time.perf_counter() - began)
+    check_request(paths, seed, len(problem.reported) * model.dimension)
+    found, drawn = transform(problem, solver, as_probes(model, probes), fields, paths=paths > 0), None
+    if found.answer.stops:
+        from zakai.methods.sampling import follow
+
+        drawn = follow(found.answer.stops, found.resolution.layout, found.answer.moments.law(), paths, seed)
+    return Conditioned(found, solver, times, time.perf_counter() - began, drawn)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +80,16 @@ class Transform:
 
     moments: Moments
     futures: Futures
+    stops: Stops | None = None
 
 
 def transform(
-    problem: Problem, solver: Solver, probes: np.ndarray, fields: int = 0, start: Resolution | None = None
+    problem: Problem,
+    solver: Solver,
+    probes: np.ndarray,
+    fields: int = 0,
+    start: Resolution | None = None,
+    paths: bool = False,
 ) -> Converged[Transform]:
     """A problem's smoother, and its H at the probes (m, d), to the solver's tolerance. Collective."""
     tails = np.zeros(len(problem.reported))  # as the latest run found them
@@ -83,13 +99,16 @@ def transform(
         _deepen(sweep, tails)
         moments = Moments(sweep, fields=fields)
         futures = Futures(sweep, probes, moments.kept)
+        stops = Stops(sweep) if paths and sweep.final else None
         for _ in sweep.forward(keep=True):
             pass
         for block in sweep.backward() if sweep.trouble is None else ():
             moments.add(block)
             futures.add(block)
+            if stops:
+                stops.add(block)
         tails[:] = np.nan_to_num(futures.tails)
-        return Transform(moments, futures)
+        return Transform(moments, futures, stops)
 
     def compare(coarse: Transform, fine: Transform) -> Difference:
         found = difference([coarse.moments], [fine.moments])
@@ -121,7 +140,9 @@ def around(problem: Problem, solver: Solver, probes: np.ndarray) -> Resolution:
 def _require_possible(sweep: Sweep) -> None:
     for label, point in ("prior", sweep.problem.model.prior), ("end", sweep.problem.end):
         for place in walled(sweep.space, np.array([point.at]), label) if isinstance(point, Point) else ():
-            raise Refusal(f"{label}: ({place}) lies on an absorbing wall, which no surviving path touches; move it inside")
+            raise Refusal(
+                f"{label}: ({place}) lies on an absorbing wall, which no surviving path touches; move it inside"
+            )
 
 
 def _deepen(sweep: Sweep, tails: np.ndarray) -> None:

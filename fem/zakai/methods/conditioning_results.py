@@ -19,7 +19,9 @@ from zakai.methods.results import Law
 
 if TYPE_CHECKING:
     from zakai.methods.conditioning import Transform
+    from zakai.methods.paths import Paths
     from zakai.methods.report import Report
+    from zakai.operators.space import Space
     from zakai.sweeps.control import Converged
 
 
@@ -28,10 +30,13 @@ class Conditioned:
 
     At the `probes` (m, d) it holds `log_h` (times, m), and for a diffusion the `control` σᵀ∇log H (times, m, p) and the
     whole `drift` (times, m, d); these two are NaN where H is 0. `error_estimate` is in the units of the tolerance.
-    `problem`, `resolution` and `solver` repeat the run.
+    `problem`, `resolution` and `solver` repeat the run. `paths` are those that were asked for.
     """
 
-    def __init__(self, found: Converged[Transform], solver: Solver, times: np.ndarray, seconds: float) -> None:
+    def __init__(
+        self, found: Converged[Transform], solver: Solver, times: np.ndarray, seconds: float, paths: Paths | None = None
+    ) -> None:
+        self.paths = paths
         self.problem, self.resolution, self.solver = found.sweep.problem, found.resolution, solver
         self.space, self.times, self.seconds = found.sweep.space, times, seconds
         self.log_evidence, self.error_estimate = float(found.sweep.log_evidence), float(found.error)
@@ -51,13 +56,13 @@ class Conditioned:
         """
         future, scale = self._fields[self._row(time, self._fields)]
         with np.errstate(divide="ignore"):
-            return self._whole(np.log(future.clip(0)) + scale if log else future * np.exp(scale))
+            return whole(self.space, np.log(future.clip(0)) + scale if log else future * np.exp(scale))
 
     def rates(self, time: float) -> sparse.csr_array:
         """A chain's conditioned rates A_ij H_j/H_i at a kept time. A state with H = 0 has none. Collective."""
         if not isinstance(chain := self.problem.model, Chain):
             raise InputError("rates: only a chain has them; a diffusion has `drift`")
-        future = self._whole(self._fields[self._row(time, self._fields)][0])
+        future = whole(self.space, self._fields[self._row(time, self._fields)][0])
         return tilted(chain.rates_at(values_at(self.problem, time)), future)
 
     @cached_property
@@ -98,6 +103,8 @@ class Conditioned:
     def write(self, report: Report) -> None:
         """Add the tables, fields, picture and figures to a report. Collective."""
         report.law("condition", self.law)
+        if self.paths:
+            report.paths(self.paths, self.space)
         if len(self.probes):
             report.table("probes", self.probe_table())
         if self.space.states:
@@ -127,14 +134,16 @@ class Conditioned:
             )
         return row
 
-    def _whole(self, values: np.ndarray) -> Any:
-        return np.concatenate(self.space.comm.allgather(values)) if self.space.states else self.space.function(values)
-
     def __repr__(self) -> str:
         return (
             f"<{type(self).__name__}: log-evidence {self.log_evidence:.8g}, error estimate {self.error_estimate:.2g}, "
             f"{self.unknowns} unknowns\n {self.law!r}>"
         )
+
+
+def whole(space: Space, values: np.ndarray) -> Any:
+    """A function as the user gets it: a `dolfinx.fem.Function`, or on a chain an array. Collective."""
+    return np.concatenate(space.comm.allgather(values)) if space.states else space.function(values)
 
 
 def tilted(rates: sparse.csr_array, h: np.ndarray) -> sparse.csr_array:

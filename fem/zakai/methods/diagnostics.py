@@ -11,6 +11,9 @@ from zakai.sweeps.sweep import Sweep
 class Diagnostics:
     """Each observed row's predictive log-density, innovations y − π(h) or ΔZ − π(h)Δt, and residuals. Collective."""
 
+    SAVED = ("_innovations", "_residuals")
+    LAW_ALONE = True
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._data = sweep, sweep.problem.observations
         rows = sweep.timeline.row

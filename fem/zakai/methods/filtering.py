@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from zakai.descriptions.field import Field
 from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.methods.diagnostics import Diagnostics
+from zakai.methods.extras import Extras
+from zakai.methods.gatherers import Gather
 from zakai.methods.moments import Moments, difference
 from zakai.methods.results import Posterior
-from zakai.sweeps.control import Converged, converge
+from zakai.sweeps.control import Converged, Difference, converge
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution
 from zakai.sweeps.sweep import Sweep
@@ -27,15 +31,17 @@ def filter(
     times: Any = (),
     expectations: Mapping[str, Any] | None = None,
     fields: int = 20,
+    probes: Any = None,
     tolerance: float | None = None,
     solver: Solver | None = None,
 ) -> Posterior:
     """The law of the state given the data so far, from dp = 𝒜†p dt + h p·dZ/r² or its sampled form. Collective.
 
     It is reported at the data's times and at `times`, where it is a prediction. `expectations` names functions of the
-    state to average, and `fields` caps the number of times at which the whole law is kept.
+    state to average, and `fields` caps the number of times at which the whole law is kept. The density is
+    reported at the `probes`, of shape (m, d).
     """
-    return _posterior(model, observations, times, expectations, fields, Solver.of(solver, tolerance), False)
+    return _posterior(model, observations, times, expectations, fields, Solver.of(solver, tolerance), False, probes)
 
 
 def smooth(
@@ -45,22 +51,30 @@ def smooth(
     times: Any = (),
     expectations: Mapping[str, Any] | None = None,
     fields: int = 20,
+    probes: Any = None,
+    paths: int = 0,
+    seed: int = 0,
+    areas: Mapping[str, Any] | None = None,
+    levels: Any = None,
     tolerance: float | None = None,
     solver: Solver | None = None,
 ) -> Posterior:
     """The filter, and the law given all the data: p·q, with −dq = 𝒜q dt + h q·dZ/r² and q_T = 1. Collective.
 
-    The arguments are those of `filter`.
+    The arguments are those of `filter`, and a number of `paths` to draw with a `seed`. On a coast, `areas` names
+    polygons in which to find the time spent, and `levels` are the probabilities of credible regions.
     """
-    return _posterior(model, observations, times, expectations, fields, Solver.of(solver, tolerance), True)
+    extras = probes, paths, seed, areas, levels
+    return _posterior(model, observations, times, expectations, fields, Solver.of(solver, tolerance), True, *extras)
 
 
 @dataclass(frozen=True, eq=False)
 class Laws:
-    """What one run gives: the filter's moments, then the smoother's if asked for."""
+    """What one run gives: the filter's moments, then the smoother's if asked for; and the gatherers of each."""
 
     moments: list[Moments]
     diagnostics: Diagnostics | None
+    gathered: list[dict[str, Any]]
 
 
 def laws(
@@ -70,21 +84,34 @@ def laws(
     expectations: Mapping[str, Field] | None = None,
     fields: int = 0,
     start: Resolution | None = None,
+    gather: Gather = lambda sweep, smoother: {},
 ) -> Converged[Laws]:
-    """A problem's filter, and its smoother, to the solver's tolerance. Collective."""
+    """A problem's filter, and its smoother, to the solver's tolerance. `gather` adds gatherers to each. Collective."""
 
     def solve(sweep: Sweep) -> Laws:
         moments = [Moments(sweep, expectations, fields) for _ in range(1 + smoothing)]
         diagnostics = Diagnostics(sweep) if sweep.final else None
-        for block in sweep.forward(keep=smoothing):
-            moments[0].add(block)
-            if diagnostics:
-                diagnostics.add(block)
-        for block in sweep.backward() if smoothing and sweep.trouble is None else ():
-            moments[1].add(block)
-        return Laws(moments, diagnostics)
+        gathered = [gather(sweep, smoother) for smoother in (False, True)[: 1 + smoothing]]
+        takers: list[list[Any]] = [[first, *others.values()] for first, others in zip(moments, gathered)]
+        takers[0] += [diagnostics] if diagnostics else []
+        with sweep.following(*(taker for part in takers for taker in part)):
+            for block in sweep.forward(keep=smoothing):
+                for taker in takers[0]:
+                    taker.add(block)
+            for block in sweep.backward() if smoothing and sweep.trouble is None else ():
+                for taker in takers[1]:
+                    taker.add(block)
+        return Laws(moments, diagnostics, gathered)
 
-    return converge(problem, solver, solve, lambda coarse, fine: difference(coarse.moments, fine.moments), start)
+    def compare(coarse: Laws, fine: Laws) -> Difference:
+        found = difference(coarse.moments, fine.moments)
+        pairs = [(a[name], b[name]) for a, b in zip(coarse.gathered, fine.gathered) for name in a if name in b]
+        for errors in (np.nan_to_num(a.errors(b), nan=np.inf) for a, b in pairs):
+            if errors.max() > found.error:
+                found = Difference(float(errors.max()), (problem.reported[errors.argmax()], *found.times))
+        return found
+
+    return converge(problem, solver, solve, compare, start, once=True)
 
 
 def _posterior(
@@ -95,13 +122,15 @@ def _posterior(
     fields: int,
     solver: Solver,
     smoothing: bool,
+    *requests: Any,
 ) -> Posterior:
     began, observations = time.perf_counter(), observations or Samples()
     wanted = {name: Field(source, f"expectations: {name}") for name, source in (expectations or {}).items()}
     problem = Problem(model, observations, observations.clock.numbers(times), probed=list(wanted.values()))
-    found = laws(problem, solver, smoothing, wanted, fields)
+    extras = Extras(problem, *requests)
+    found = laws(problem, solver, smoothing, wanted, fields, extras.start(solver, smoothing), extras.gather)
     moments, diagnostics = found.answer.moments, found.answer.diagnostics
-    return Posterior(
+    posterior = Posterior(
         filter=moments[0].law(),
         smoother=moments[1].law() if smoothing else None,
         log_evidence=float(found.sweep.log_evidence),
@@ -109,5 +138,6 @@ def _posterior(
         error_estimate=float(found.error),
         unknowns=int(found.sweep.space.size),
         ranks=problem.comm.size,
-        seconds=time.perf_counter() - began,
+        seconds=0.0,
     )
+    return replace(extras.add(posterior, found.answer.gathered, found.resolution), seconds=time.perf_counter() - began)

@@ -25,11 +25,14 @@ class Moments:
     Along a periodic axis the mean is the direction of E e^(iθ), and the deviation √(−2 log R) for its length R.
     """
 
+    SAVED, NODAL = ("mean", "sd", "expected"), ("probabilities", "weights")
+    LAW_ALONE = True
+
     def __init__(self, sweep: Sweep, expectations: Mapping[str, Field] | None = None, fields: int = 0) -> None:
         self.sweep, self.space, self._expectations = sweep, sweep.space, expectations or {}
         space, count = sweep.space, len(sweep.timeline.reports)
         self.mean, self.sd = np.zeros((2, count, space.dimension))
-        self.probabilities = np.zeros((count, space.states)) if 0 < count * space.states <= TABLE else None
+        self.probabilities = np.zeros((count, len(space.alive))) if 0 < count * space.states <= TABLE else None
         self.expected = {name: np.zeros((2, count)) for name in self._expectations}  # means and deviations
         self.weights: dict[int, np.ndarray] = {}
         fields = min(fields * sweep.final, int(FIELD_BYTES * space.comm.size / 8 / space.size) + 1, count)
@@ -82,8 +85,7 @@ class Moments:
                     variance[narrow, axis] = total(space.comm, np.vecdot(law[narrow], squares)) / mass[narrow, 0]
             self.mean[rows], self.sd[rows] = mean, np.sqrt(abs(variance))
             if self.probabilities is not None:
-                columns = space.nodes[0].astype(int) if space.comm.size > 1 else slice(None)
-                self.probabilities[rows[0] : rows[-1] + 1, columns] = law / mass
+                np.multiply(law, 1 / mass, out=self.probabilities[rows[0] : rows[-1] + 1])
             for name, field in self._expectations.items():
                 self.expected[name][:, rows] = self._expect(field, law / mass, timeline.problem.reported[rows], walled)
             for i in np.flatnonzero(np.isin(rows, self.kept)) if len(self.kept) else ():
@@ -111,7 +113,9 @@ class Moments:
         for point, time in (problem.model.prior, problem.start), (problem.end, problem.finish):
             if isinstance(point, Point):
                 self.mean[problem.reported == time], self.sd[problem.reported == time] = point.at, 0
-        probabilities = None if self.probabilities is None else total(self.space.comm, self.probabilities)
+        probabilities = self.probabilities
+        if probabilities is not None and self.space.comm.size > 1:
+            probabilities = np.hstack(self.space.comm.allgather(probabilities))
         columns = {name: series[0] for name, series in self.expected.items()}
         weights, clock = dict(sorted(self.weights.items())), problem.observations.clock
         return Law(problem.reported, self.mean, self.sd, probabilities, columns, clock, self.space, weights)

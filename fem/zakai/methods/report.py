@@ -21,8 +21,9 @@ from zakai.parallel import on_root
 
 if TYPE_CHECKING:
     from zakai.descriptions.observations import Observations
+    from zakai.methods.paths import Paths
     from zakai.methods.results import Law, Posterior
-    from zakai.operators.space import Sketch
+    from zakai.operators.space import Sketch, Space
 
 FIELD_BYTES = 16e6  # of one series of fields, unless their number is asked for
 GEOGRAPHIC = {"x": "x (km east)", "y": "y (km north)"}
@@ -118,7 +119,19 @@ class Report:
             times = posterior.diagnostics["t"]
             stamps = self.clock.stamps(times) if times.dtype.kind == "f" else times
             self.table("diagnostics", posterior.diagnostics | {"t": stamps})
+        if posterior.probes:
+            self.table("probes", posterior.probes)
+        if posterior.paths:
+            self.paths(posterior.paths, posterior.law.space)
+        if posterior.track:
+            posterior.track.write(self)
         self.summary |= posterior.summary()
+
+    def paths(self, paths: Paths, space: Space | None) -> None:
+        """paths.csv, and a picture of some of them within the walls of a space."""
+        self.table("paths", paths.table())
+        sketch = space.sketch(space.volumes[None]) if space and space.dimension == 2 and self._pictures else None
+        self.picture("paths", lambda: paths.figure(sketch))
 
     def _root(self, job: Callable[[], Any]) -> Any:
         try:

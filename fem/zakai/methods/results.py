@@ -16,6 +16,8 @@ from zakai.errors import InputError
 
 if TYPE_CHECKING:
     from zakai.descriptions.observations import Observations
+    from zakai.methods.paths import Paths
+    from zakai.methods.tracks import Track
     from zakai.operators.space import Sketch, Space
 
 
@@ -67,6 +69,12 @@ class Law:
 
     def function(self, time: Any = None) -> Any:
         """The density at a time, by default the last that is kept, as a `dolfinx.fem.Function`. Collective."""
+        weights = self.weights[self.kept_row(time)]
+        assert self.space is not None
+        return self.space.function(self.space.density(weights))
+
+    def kept_row(self, time: Any = None) -> int:
+        """The row of a time at which the density is kept, by default the last."""
         if self.space is None or not self.rows:
             raise InputError("this law keeps no density: it is a chain's, was loaded, or was computed with fields=0")
         kept = self.times[self.rows]
@@ -77,7 +85,7 @@ class Law:
                 f"no density is kept at {self.clock.name(wanted)}; the nearest is at "
                 f"{self.clock.name(self.times[row])}. List the time in `times`, and raise `fields`"
             )
-        return self.space.function(self.space.density(self.weights[row]))
+        return row
 
     def to_pandas(self) -> Any:
         """The law table as a data frame, indexed by time."""
@@ -143,7 +151,8 @@ class Posterior:
 
     `diagnostics` has a row for each observation: `t`, its predictive log-density `log_density`, and for each channel
     i the `innovation_i` y − π(h) (on a path ΔZ − π(h)Δt) and the `residual_i`, which is that over its predicted
-    standard deviation. `error_estimate` is in the units of the tolerance.
+    standard deviation. `error_estimate` is in the units of the tolerance. If asked for, `probes` is a table of densities
+    at points, and `paths` are draws from the smoother. On a `coast` the smoother comes with a `track`.
     """
 
     filter: Law
@@ -154,6 +163,10 @@ class Posterior:
     unknowns: int
     ranks: int
     seconds: float
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
+    paths: Paths | None = None
+    track: Track | None = None
+    coast: Any = None
 
     @property
     def law(self) -> Law:
@@ -188,7 +201,7 @@ class Posterior:
         """Write the folder that the command would, for `zakai.load`; `observations` join the picture. Collective."""
         from zakai.methods.report import Report
 
-        with Report(folder) as report:
+        with Report(folder, coast=self.coast) as report:
             report.posterior(self, observations)
 
     def __repr__(self) -> str:

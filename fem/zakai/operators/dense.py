@@ -13,62 +13,63 @@ DISTINCT = 24  # up to this many gaps get a matrix each
 
 
 class Dense:
-    """Matrices for the given gaps: one each if they are few, else one for each hexadecimal digit of a gap.
+    """Matrices for the given gaps: one each, or one for each binary or hexadecimal digit of a gap, as is cheapest.
 
     They come from a Taylor series and squaring, whose rounding errors are local, so tails keep their digits.
     """
 
-    def __init__(self, generator: Generator, depth: float, gaps: np.ndarray, surprise: float = 0.0) -> None:
-        self.generator, self.depth, self._reach = generator, depth, max(40.0, depth + surprise)
-        self._distinct = set(gaps.tolist()) if len(gaps) <= DISTINCT else set()
+    def __init__(
+        self, generator: Generator, depth: float, gaps: np.ndarray, surprise: float = 0.0, steps: int = 10**6
+    ) -> None:
+        self.generator, self.depth = generator, depth
+        self._reach = 40.0 if generator.dimension else max(40.0, depth + surprise)
+        bits = min(_costs(generator, depth, gaps, steps).items(), key=lambda option: option[1])[0]
+        self._distinct, self._bits = set() if bits else set(gaps.tolist()), bits or 4
         self._matrices: dict[float, np.ndarray] = {}
-        self._q = generator.matrix.rows if generator.mass is None and generator.size > 100 else generator.dense()
-        self._norm = float(abs(self._q).sum(1).max())
+        self.q = generator.matrix.rows if generator.mass is None and generator.size > 100 else generator.dense()
+        self.norm = float(abs(self.q).sum(1).max())
 
     @staticmethod
     def cost(generator: Generator, depth: float, gaps: np.ndarray, steps: int) -> float:
         """A rough cost in seconds of `steps` steps over these distinct gaps."""
-        n, spectrum = generator.size, generator.spectrum
-        squarings = log2(2 + (spectrum.decay + spectrum.swirl) * gaps.max())
-        few, digits = len(gaps) <= DISTINCT, _digits(depth)
-        matrices = len(gaps) + 1 if few else 16 * (digits + 1 + log(gaps.max() / gaps.min(), 16))
-        if generator.matrix.comm.size > 1 or n > MAX_SIZE or 8 * n * n * matrices > MAX_BYTES:
-            return np.inf
-        products = len(gaps) * (squarings + 12) if few else matrices + 8 * digits + squarings
-        return products * (4e-11 * n**3 + 4e-9 * n * n + 1e-5) + steps * (1 if few else digits) * (2e-10 * n * n + 1e-6)
+        fits = generator.matrix.comm.size == 1 and generator.size <= MAX_SIZE
+        return min(_costs(generator, depth, gaps, steps).values()) if fits else np.inf
 
     def pieces(self, gaps: np.ndarray) -> np.ndarray:
         """Each gap as a row of times that have a matrix each; 0 stands for none."""
         if self._distinct.issuperset(np.unique(gaps[gaps > 0]).tolist()):
             return gaps[:, None]
-        lead = np.floor(np.log2(np.where(gaps > 0, gaps, 1)) / 4)
-        units = 16.0 ** (lead[:, None] - np.arange(-1, _digits(self.depth)))
-        return ((gaps[:, None] + units[:, -1:] / 2) // units % 16) * units
+        radix, lead = 2.0**self._bits, np.floor(np.log2(np.where(gaps > 0, gaps, 1)) / self._bits)
+        units = radix ** (lead[:, None] - np.arange(-1, _digits(self.depth, self._bits)))
+        return ((gaps[:, None] + units[:, -1:] / 2) // units % radix) * units
 
     def matrix(self, time: float) -> np.ndarray:
         """e^(time·Q)."""
         if time not in self._matrices:
-            unit = 16.0 ** np.floor(log2(time) / 4)
-            if time in self._distinct or (time == unit and time * self._norm <= 1):
-                found = self.exponential(time)
-            else:
-                half = unit * (time // unit // 2) or time / 2
-                found = _multiply(self.matrix(half), self.matrix(time - half))
+            half = self.half(time)
+            found = _multiply(self.matrix(half), self.matrix(time - half)) if half else self.exponential(time)
             self._matrices[time] = found
         return self._matrices[time]
 
+    def half(self, time: float) -> float:
+        """The time of the first of two factors in a time's matrix; 0 if it is an exponential of its own."""
+        unit = 2.0 ** (self._bits * np.floor(log2(time) / self._bits))
+        if time in self._distinct or (time == unit and time * self.norm <= 1 / 4):
+            return 0.0
+        return unit * (time // unit // 2) or time / 2
+
     def exponential(self, time: float) -> np.ndarray:
-        squarings = max(ceil(log2(time * self._norm + 1e-300)), 0)
+        squarings = max(ceil(log2(time * self.norm + 1e-300)), 0)
         step = time / 2**squarings
         # On a chain, adding the largest rate leaves no negative term.
-        shift = 0.0 if self.generator.dimension else self._norm / 2
+        shift = 0.0 if self.generator.dimension else self.norm / 2
         term = np.eye(self.generator.size)
         found, size, k = term.copy(), 0.0, 0
         while size > -self._reach:
             k += 1
-            term = (self._q @ term + shift * term) * (step / k)
+            term = (self.q @ term + shift * term) * (step / k)
             found += term
-            size += log(step * self._norm / k + 1e-300)
+            size += log(step * self.norm / k + 1e-300)
         found /= found.sum(1, keepdims=True)
         for _ in range(squarings):
             found = _multiply(found, found)
@@ -82,8 +83,23 @@ class Dense:
         return vectors
 
 
-def _digits(depth: float) -> int:
-    return min(ceil((depth + 3) / log(16)) + 1, 13)
+def _digits(depth: float, bits: int) -> int:
+    return min(ceil((depth + 3) / log(2) / bits) + 1, 52 // bits)
+
+
+def _costs(generator: Generator, depth: float, gaps: np.ndarray, steps: int) -> dict[int, float]:
+    """Rough seconds by the bits in a digit; 0 stands for a matrix a gap."""
+    n, spectrum, costs = generator.size, generator.spectrum, {}
+    squarings, octaves = log2(2 + (spectrum.decay + spectrum.swirl) * gaps.max()), log2(gaps.max() / gaps.min())
+    for bits in (0, 1, 4)[len(gaps) > DISTINCT :]:
+        digits = _digits(depth, bits) if bits else 1
+        matrices = (2**bits - 1) * (digits + 1 + octaves / bits) if bits else len(gaps) + 1
+        products = max(matrices, squarings) + 8 if bits else len(gaps) * (squarings + 8)
+        seconds = products * (4e-11 * n**3 + 2e-8 * n * n + 3e-5) + steps * digits / (1 + (bits == 1)) * (
+            3e-10 * n * n + 1e-6
+        )
+        costs[bits] = seconds if 8 * n * n * max(matrices, squarings * bool(bits)) <= MAX_BYTES else np.inf
+    return costs
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:

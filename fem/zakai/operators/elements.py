@@ -138,6 +138,9 @@ class Elements(Continuum):
     def weights(self, density: np.ndarray) -> np.ndarray:
         return self.mass(density)
 
+    def measure(self, density: np.ndarray) -> np.ndarray:
+        return self._whole_mass(density)
+
     def observable(self, functions: np.ndarray) -> np.ndarray:
         return functions if self.mass is self._whole_mass else self.density(self._whole_mass(functions))
 
@@ -197,6 +200,14 @@ class Elements(Continuum):
             top = self._ghosted(density)[self.dofs] @ modes
             row[rows] = np.sqrt(np.einsum("cm,cm->c", top, top)) * sizes
         return found
+
+    def order(self) -> np.ndarray | None:
+        dofs = self._map.local_to_global(self.dofs.ravel()).reshape(self.dofs.shape)
+        parts = self.comm.gather((self.mesh.topology.original_cell_index[: len(dofs)], dofs))
+        if parts is None:
+            return None
+        cells, dofs = map(np.concatenate, zip(*parts))
+        return np.argsort(np.unique(dofs[np.argsort(cells)], return_index=True)[1])  # as the cells first meet them
 
     def sketch(self, values: np.ndarray) -> Sketch | None:
         from scipy.spatial import Delaunay

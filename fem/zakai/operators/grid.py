@@ -67,6 +67,9 @@ class Grid(Continuum):
             rank, local = rank * (len(cuts) - 1) + part, local * np.diff(cuts)[part] + i - cuts[part]
         return self._firsts[rank] + local
 
+    def order(self) -> np.ndarray | None:
+        return None if self.comm.rank else self._number(np.arange(self.size))
+
     @cached_property
     def _firsts(self) -> np.ndarray:
         return np.cumulative_sum(reduce(np.kron, map(np.diff, self._cuts)), include_initial=True)

@@ -19,7 +19,7 @@ compiled = numba.njit(cache=True, fastmath={"reassoc", "contract"}, error_model=
 @compiled
 def recur(
     matrices: np.ndarray, pieces: np.ndarray, vector: np.ndarray, weights: np.ndarray, ahead: np.ndarray,
-    totals: np.ndarray, forward: bool, least: float,
+    totals: np.ndarray, forward: bool, least: float, floor: float,
 ) -> int:  # fmt: skip
     """The sweep's recursion with dense matrices, in place; it stops before a step whose total is below `least`."""
     n = len(vector)
@@ -40,7 +40,7 @@ def recur(
         total = 0.0
         for i in range(n):
             ahead[k, i] = old[i]
-            old[i] *= weights[k, i]
+            old[i] = (old[i] + floor) * weights[k, i]
             total += old[i] if forward else abs(old[i])
         if not least < total < np.inf:
             return step

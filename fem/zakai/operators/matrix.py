@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,14 @@ REDUNDANT = 200_000  # up to this size, each rank's own factorisation beats a sh
 DIRECT_3D = 30_000  # beyond it, a factorisation in three dimensions costs more than iterating
 
 
+@cache
 def petsc() -> Any:
     """PETSc, which small problems never wait for."""
     from petsc4py import PETSc
 
     PETSc.Sys.popSignalHandler()  # its handler would turn SIGTERM into an abort
+    with suppress(ValueError, TypeError):  # only the main thread may put back Python's own
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # type: ignore[arg-type]
     return PETSc
 
 

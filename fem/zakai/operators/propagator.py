@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from math import ceil, log2
+from math import ceil, log, log2
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from zakai.errors import Refusal
 from zakai.operators.generator import Generator
 from zakai.operators.matrix import DIRECT_3D, Inverse, Matrix
+from zakai.operators.rest import Rest
 from zakai.operators.series import Series, coefficients, polynomial, rational, uniformised
-from zakai.parallel import total
 
 DIGITS = 28.0  # e-folds that one step of a series can resolve above rounding
 PATIENCE = 4 * 3600  # seconds of estimated work on one gap
@@ -45,15 +45,19 @@ class Propagator:
         return self._plans[key]
 
     def _choose(self, time: float, surprise: float) -> tuple[Series, float]:
-        generator, pieces = self.generator, max(ceil(surprise / max(DIGITS - self.depth, 6)), 1)
-        spectrum, n, entries = generator.spectrum, generator.size, generator.matrix.entries
-        product, depth = 4e-10 * entries + 8e-6, self.depth + surprise / pieces
+        generator, spectrum, n = self.generator, self.generator.spectrum, self.generator.size
+        entries = generator.matrix.entries
+        product = 4e-10 * entries + 8e-6
+        # Beyond what one step can resolve, the error must be small beside the tail itself, which grows by `rise`.
+        rise = surprise * (self.depth + surprise > DIGITS)
+        pieces = ceil(rise / 12) + (not rise)
         options = []
         if not generator.dimension:
             series = uniformised(spectrum, time, self.depth + surprise)
             return series, series.work * product
         if generator.mass is None:
-            series = polynomial(spectrum, time, depth, pieces)
+            depth = (self.depth**0.5 + (rise / pieces) ** 0.5) ** 2 if rise else self.depth + surprise
+            series = polynomial(spectrum, time, depth + log(pieces), pieces)
             options.append((series, series.work * product))
         if generator.mass is not None or series.work > 80 * pieces:
             if generator.dimension == 3 and n > DIRECT_3D:
@@ -61,7 +65,9 @@ class Propagator:
             else:
                 fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
                 solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
-            series = rational(spectrum, time, depth, pieces, self.depth, rise=surprise * (pieces > 1))
+            series = rational(
+                spectrum, time, self.depth + (3 + log(pieces) if rise else surprise), pieces, self.depth, rise=rise
+            )
             options.append((series, series.work * solve + 3 * factor / self._steps))
         return min(options, key=lambda option: option[1])
 
@@ -72,18 +78,16 @@ class Propagator:
         series, seconds = self.plan(time, surprise)
         weights, comm = coefficients(series, time), self.generator.matrix.comm
         apply = self._summation(series, forward, vectors.ndim == 1 and seconds * self._steps > COMPILE)
+        rest = Rest(self.generator, self.depth + surprise, series.substeps, forward) if series.substeps > 16 else None
         for done in range(1, series.substeps + 1):
-            before, vectors = vectors, apply(weights, vectors)
-            if series.substeps > 16 and done % 4 == 0:
-                # Once a step changes no weight, the remaining steps would not either.
-                moving = abs(vectors - before) > 1e-13 * abs(before)
-                if not total(comm, moving.sum()) or not np.isfinite(total(comm, vectors.sum())):
-                    break
-                if seconds > PATIENCE * comm.size and done * seconds > 20 * series.substeps:
-                    raise Refusal(
-                        f"a gap of {time:.6g} needs {series.work:.2g} operations on {self.generator.size} unknowns, "
-                        "as the model is that much faster; loosen the tolerance, or shorten the gap"
-                    )
+            vectors = apply(weights, vectors)
+            if rest and (settled := rest.reached(vectors, done)) is not None:
+                return settled
+            if seconds > PATIENCE * comm.size and done * seconds > 60 * series.substeps:
+                raise Refusal(
+                    f"a gap of {time:.6g} needs {series.work:.2g} operations on {self.generator.size} unknowns, "
+                    "as the model is that much faster; loosen the tolerance, or shorten the gap"
+                )
         return vectors
 
     def through(self, vector: np.ndarray, times: np.ndarray, span: float, forward: bool, surprise: float) -> Any:

@@ -136,16 +136,16 @@ def _rational(
     while True:
         step, aim, found = time / substeps, max(np.exp(-depth) * pieces / substeps, 2e-13), []
         rim = np.append(replace(spectrum, decay=1e3 / step).rim(step), -np.geomspace(0.1, 1e6, 100))
-        usual = 4.0 ** round(log(step / (0.9 * base + 4) / span**0.6, 4))
+        usual = 4.0 ** round(log(step / (0.9 * base + 4 + 3 * rise / substeps) / span**0.6, 4))
         for pole, penalty in (usual, 1.0), (usual / 4, 1.3), (usual / 16, 1.5):
-            chebyshev = np.cos(np.arange(MOST)[:, None] * np.arccos(2 / (1 - rim * pole / step) - 1))
-            errors = np.zeros(MOST)
+            top, errors = 1 / (1 - rise * pole / time), np.zeros(MOST)
+            chebyshev, at_rest = _chebyshev(MOST, 2 / top / (1 - rim * pole / step) - 1), _chebyshev(MOST, 2 / top - 1)
             for share in np.geomspace(1, 0.84 / span, 2 + int(log(span, 2))):  # gaps within 19% share a series
-                weights = _resolvent(share * step / pole)[:MOST, None]
-                sums = np.cumsum(weights * chebyshev, 0) / np.cumsum(weights, 0)
-                errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1))
+                weights = _resolvent(share * step / pole, top)[:MOST]
+                sums = np.cumsum(weights[:, None] * chebyshev, 0) / np.cumsum(weights * at_rest)[:, None]
+                errors = np.maximum(errors, abs(sums - np.exp(share * rim)).max(1) / np.exp(rise / substeps))
             for terms in np.maximum(np.flatnonzero(errors < aim)[:1] + 1, 3).tolist():
-                found.append((terms * penalty, Series(substeps, terms, 0.5, 0.5, -1, pole)))
+                found.append((terms * penalty, Series(substeps, terms, top / 2, top / 2, -1, pole)))
             if found and found[0][0] < 16:
                 break
         if found:

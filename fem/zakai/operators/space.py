@@ -86,6 +86,10 @@ class Space(ABC):
         """The weights w = Mp, for one density or for each row."""
         return density * self.volumes
 
+    def measure(self, density: np.ndarray) -> np.ndarray:
+        """The weights ∫ density·φ, those of absorbing nodes included."""
+        return self.weights(density)
+
     def observable(self, functions: np.ndarray) -> np.ndarray:
         """Functions as they pair with a measure that vanishes on absorbing walls and is kept on `alive` nodes alone."""
         return functions
@@ -111,6 +115,10 @@ class Space(ABC):
     def evaluate(self, functions: np.ndarray, points: np.ndarray, axis: int | None = None) -> np.ndarray:
         """Functions (..., n), or their derivatives along an axis, at points (m, d): of shape (..., m), on every rank."""
         return total(self.comm, (self.probes(points, axis) @ functions.T).T)
+
+    def order(self) -> np.ndarray | None:
+        """On rank 0, the permutation from the ranks' nodes, end to end, to an order that no number of ranks changes."""
+        return np.arange(self.size)
 
     @abstractmethod
     def probes(self, points: np.ndarray, axis: int | None = None, label: str = "probes") -> sparse.csr_array:
@@ -162,11 +170,15 @@ class Continuum(Space):
     def term(self, i: int, j: int | None = None) -> sparse.csr_array:
         """This rank's rows of G_i, or of the symmetric part of K_ij; over the volumes, where the mass is diagonal."""
 
-    def assemble(self, coefficients: np.ndarray) -> sparse.csr_array:
-        """This rank's rows of A."""
+    def scales(self, coefficients: np.ndarray) -> dict[tuple[int, int | None], np.ndarray]:
+        """What each term's rows are multiplied by in A."""
         drift, diffusion = coefficients[0], coefficients[1:]
         scales: dict[tuple[int, int | None], np.ndarray] = {(i, None): a for i, a in enumerate(drift)}
-        scales |= {(i, j): -(2 - (i == j)) * diffusion[i, j] for i in range(len(drift)) for j in range(i + 1)}
+        return scales | {(i, j): -(2 - (i == j)) * diffusion[i, j] for i in range(len(drift)) for j in range(i + 1)}
+
+    def assemble(self, coefficients: np.ndarray) -> sparse.csr_array:
+        """This rank's rows of A."""
+        scales = self.scales(coefficients)
         used = total(self.comm, np.array([scale.any() for scale in scales.values()], float))
         rows = sparse.csr_array((self.nodes.shape[1], self.size))
         for key in (key for key, count in zip(scales, used) if count):

@@ -27,6 +27,8 @@ class Window:
 class Windows:
     """Chooses windows from patches of nearby nodes, reusing earlier ones, whose operators exist. All is collective."""
 
+    SAVED, NODAL = (), ("_patch",)
+
     def __init__(self, space: Space, matrix: Matrix) -> None:
         self._space, self._matrix = space, matrix
         self._known: list[Window] = []

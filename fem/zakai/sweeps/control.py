@@ -18,12 +18,14 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.operators.layout import BoxLayout, MeshLayout
 from zakai.operators.space import Unseen
+from zakai.sweeps.checkpoint import Search, searching
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, best_degree, first_resolution, is_fixed
 from zakai.sweeps.sweep import Sweep
 
 ROUNDS = 30
+ROUNDING = 1e-14  # allowed for each event
 ACCEPT = 0.8  # the share of the tolerance within which the two runs must agree
 UNFORESEEN = 7.0  # e-folds of surprise beyond what a run was prepared for, past which it is run again
 log = logging.getLogger("zakai")
@@ -39,12 +41,13 @@ class Difference:
 
 @dataclass(frozen=True, eq=False)
 class Converged[T]:
-    """An answer, its estimated error, and the sweep and resolution that gave it."""
+    """An answer, its estimated error, the sweep and resolution that gave it, and any coarser one that agreed."""
 
     answer: T
     error: float
     sweep: Sweep
     resolution: Resolution
+    coarse: Resolution | None = None
 
 
 def converge[T](
@@ -53,13 +56,18 @@ def converge[T](
     solve: Callable[[Sweep], T],
     compare: Callable[[T, T], Difference],
     start: Resolution | None = None,
+    once: bool = False,
 ) -> Converged[T]:
     """The answer that `solve` takes from a sweep, within the solver's tolerance, or a refusal. Collective.
 
-    `compare` takes the coarser answer first. `start` is a resolution for the first checking run.
+    `compare` takes the coarser answer first. `start` is a resolution for the first checking run. `once` says that
+    `solve` approximates nothing itself, so that one run will do if the sweep can bound its own error.
     """
-    control = Control(problem, solver, solve, compare, start or first_resolution(problem, solver))
-    return control.as_given() if is_fixed(problem, solver) else control.adapt()
+    with searching(problem, solver, solve) as search:
+        control = Control(problem, solver, solve, compare, start or first_resolution(problem, solver))
+        if once and problem.exact and ROUNDING * len(problem.reported) < 0.1 * solver.tolerance:
+            return control.once()
+        return control.as_given() if is_fixed(problem, solver) else control.adapt(search)
 
 
 class Control[T]:
@@ -84,6 +92,13 @@ class Control[T]:
         self.smooth, self.spill = 0.5 * solver.tolerance**0.5, 0.4 * solver.tolerance
         self.focus, self.cause, self.best = np.zeros(0), "", np.inf
 
+    def once(self) -> Converged[T]:
+        """Solve a problem in which only series are cut short."""
+        sweep, answer = self._run(self.resolution, final=True, watch=True)
+        if sweep.trouble is not None:
+            self._mend(sweep, slack=1)
+        return Converged(answer, sweep.doubt + ROUNDING * len(sweep.timeline), sweep, self.resolution)
+
     def as_given(self) -> Converged[T]:
         """Solve at a fixed resolution, and estimate the error from a finer one."""
         try:
@@ -102,14 +117,17 @@ class Control[T]:
             raise Refusal("the law reaches an open side of the box; widen the box, or give only a tolerance")
         return Converged(answer, max(error, sweep.monitor.spill.max()), sweep, self.resolution)
 
-    def adapt(self) -> Converged[T]:
-        earlier, waited = None, 0
-        self._pilot()
+    def adapt(self, search: Search) -> Converged[T]:
+        """A checkpoint holds this object's plain attributes, so what one round tells the next belongs among them."""
+        earlier, self.waited = None, 0
+        if not search.resume(self):
+            self._pilot()
         for _ in range(ROUNDS):
+            search.round(self, linked=earlier is not None and self._cut)
             rough, coarse = self._run(self.resolution, final=False, watch=True)
             self.resolution = self.resolution.informed(rough)
-            if self._mend(rough, slack=2.5 * 1.5**waited):
-                waited += 1
+            if self._mend(rough, slack=2.5 * 1.5**self.waited):
+                self.waited += 1
                 continue
             sweep, fine = self._run(self.resolution.finer(), final=True)
             found = self._distance(coarse, fine, sweep)
@@ -120,7 +138,7 @@ class Control[T]:
                 )
             log.info("%d unknowns: difference %.2g", sweep.space.size, found.error)
             if found.error <= ACCEPT * self.tolerance:
-                return Converged(fine, found.error, sweep, self.resolution.finer())
+                return Converged(fine, found.error, sweep, self.resolution.finer(), self.resolution)
             earlier = fine if sweep.trouble is None else None
             self._tighten(found, rough, coarse, sweep, fine)
         raise self._refusal(f"{ROUNDS} rounds of refinement")
@@ -137,7 +155,11 @@ class Control[T]:
         if watch:
             near = np.searchsorted(sweep.timeline.time, self.focus)[:, None] + np.arange(-2, 2)
             sweep.monitor = Monitor(sweep.space, sweep.timeline, near.clip(0, len(sweep.timeline) - 1).ravel())
-        return sweep, self._guard(lambda: self.solve(sweep), resolution)
+        answer = self._guard(lambda: self.solve(sweep), resolution)
+        if depth := sweep.deeper():
+            self.resolution = replace(self.resolution, depth=depth)
+            return self._run(replace(resolution, depth=depth), final, watch)
+        return sweep, answer
 
     def _sweep(self, resolution: Resolution, final: bool) -> Sweep:
         while True:
@@ -269,7 +291,10 @@ class Control[T]:
                 if in_space < aim:
                     return self._adopt(resolution, 0 * monitor.spill)
         stalled, self.best = in_space > 0.7 * self.best, min(self.best, in_space)
-        resolution, gain = replace(resolution, depth=min(resolution.depth + 1, 40)), np.clip(in_space / aim, 2, 300)
+        resolution, gain = (
+            replace(resolution, depth=resolution.depth + (resolution.depth < 40)),
+            np.clip(in_space / aim, 2, 300),
+        )
         layout = resolution.layout
         if sweep.space.states and stalled:
             raise self._refusal("the precision of arithmetic")

@@ -85,6 +85,11 @@ class Problem:
         """Whether weights act all the time, and not only at instants."""
         return self.running is not None or isinstance(self.observations, Path)
 
+    @property
+    def exact(self) -> bool:
+        """Whether neither space nor time is approximated."""
+        return bool(self.model.states) and not (self.varying or self.continuous)
+
     @cached_property
     def count(self) -> int:
         """The number of observation times, or 1 if there is none."""

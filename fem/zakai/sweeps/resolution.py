@@ -14,7 +14,8 @@ from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
-from zakai.operators.space import constants, outside
+from zakai.operators.space import Space, constants, outside
+from zakai.sweeps.chains import DEPTHS, chain_sweep
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.sweep import Sweep
 from zakai.sweeps.timeline import Timeline
@@ -39,14 +40,16 @@ class Resolution:
         """The same cells, with every approximation improved."""
         return replace(self, degree=self.degree + 1, split=2 * self.split, depth=self.depth + 1.5, inset=False)
 
-    def sweep(self, problem: Problem, solver: Solver, final: bool = True) -> Sweep:
-        """Collective."""
+    def sweep(self, problem: Problem, solver: Solver, final: bool = True, space: Space | None = None) -> Sweep:
+        """On `space`, if this resolution's has been built already. Collective."""
         timeline, surprise = Timeline(problem, self.step, self.split), None
         if self.surprises is not None:
             times, met = self.surprises
             index = np.searchsorted(times, timeline.time).clip(max=len(times) - 1)
             surprise = np.where((timeline.time <= times[-1]) & (timeline.gap > 0), met[index], 2.0)
-        return Sweep(self.layout.space(self.degree, self.inset), timeline, self.depth, solver, surprise, final=final)
+        kind = chain_sweep(self.depth) if problem.model.states else Sweep
+        space = space or self.layout.space(self.degree, self.inset)
+        return kind(space, timeline, self.depth, solver, surprise, final=final)
 
     def informed(self, sweep: Sweep, until: int | None = None) -> Resolution:
         """With the surprises of a run, up to an event."""
@@ -86,8 +89,10 @@ def first_resolution(problem: Problem, solver: Solver) -> Resolution:
     length, step = problem.finish - problem.start, np.inf
     if length and not solver.substeps and (problem.varying or problem.continuous or not model.states):
         step = min(length / (8 if len(problem.reported) < 24 else 1), _time_scale(problem))
-    depth = log(20 / solver.tolerance) + (20 if model.states or fixed else 0)
-    return Resolution(layout, degree, step, min(depth, 36.0), solver.substeps or 1, not fixed)
+    depth = log(20 / solver.tolerance) + (20 if fixed else 0)
+    return Resolution(
+        layout, degree, step, DEPTHS[0] if model.states else min(depth, 36.0), solver.substeps or 1, not fixed
+    )
 
 
 def _focus(problem: Problem) -> np.ndarray | None:

@@ -6,9 +6,11 @@ backward:  q_(k−1) = P_k (L_k ∘ q_k) / d_k       its exact transpose; the sm
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from math import isqrt, log
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +18,12 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.operators.space import Space, constants
 from zakai.parallel import largest, total
+from zakai.sweeps import checkpoint
 from zakai.sweeps.block import Block
 from zakai.sweeps.flow import Flow
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.progress import progress
+from zakai.sweeps.state import capture, plain
 from zakai.sweeps.tape import Tape
 from zakai.sweeps.timeline import Timeline
 
@@ -33,8 +37,11 @@ class Sweep:
 
     `surprise` is a first guess at each event's −log c_k, which the forward sweep raises where it must. The law starts
     from `initial`, or else from the prior. A run goes on past a failure, noting it in `trouble`, to show
-    where to refine. `final` marks the run whose results are reported.
+    where to refine. `final` marks the run whose results are reported. `vectors` holds each sweep's latest.
     """
+
+    SAVED: tuple[str, ...] = ("totals", "shifts", "trouble", "log_evidence", "_stride", "_places")
+    NODAL: tuple[str, ...] = ("vectors", "_starts", "_rescued")
 
     def __init__(
         self,
@@ -60,7 +67,7 @@ class Sweep:
         self.totals, self.shifts = np.ones(count), np.zeros(count)
         self.monitor: Monitor | None = None
         self.trouble: int | None = None
-        self.log_evidence = np.nan
+        self.log_evidence, self.doubt = np.nan, 0.0
         rows = max(BLOCK * space.comm.size // space.size, 1)
         cuts = np.unique([*range(0, count, rows), timeline.last + 1, count]).tolist()
         self.blocks = [range(*ends) for ends in zip(cuts, cuts[1:])]
@@ -68,6 +75,9 @@ class Sweep:
         self._stride = isqrt(count) // rows + 1  # blocks between the laws from which a lost block is computed again
         self._starts: dict[int, np.ndarray] = {}
         self._tape = Tape(space.comm, solver.memory * 5e8)
+        self.vectors: dict[str, np.ndarray] = {}
+        self._places: dict[str, tuple[int, float]] = {}  # each sweep's finished blocks, and its scale
+        self._gatherers: tuple[Any, ...] = ()
 
     @property
     def log_totals(self) -> np.ndarray:
@@ -76,16 +86,17 @@ class Sweep:
 
     def forward(self, keep: bool = False, until: int | None = None) -> Iterator[Block]:
         """The filter, up to the block that holds event `until`. `keep` stores what the backward sweep needs."""
-        law, timeline = self.initial, self.timeline
+        timeline, (done, law, _) = self.timeline, self._place("forward", self.initial)
         blocks = [events for events in self.blocks if until is None or events.start <= until]
-        for index, events in enumerate(self._progress(blocks, "forward")):
+        for index, events in enumerate(self._progress(blocks[done:], "forward"), done):
             if keep and index % self._stride == 0:
                 self._starts[index] = law
-            weight, self.shifts[events.start : events.stop] = timeline.weights(self.space, np.array(events))
+            weight, self.shifts[events.start : events.stop] = self._weights(events)
             block = Block(events, np.empty_like(weight), weight, self.totals[events.start : events.stop])
             law = self._recur(block, law, block.ahead, block.totals, True, True)
             if events.stop == timeline.last + 1:
-                alive = total(self.space.comm, law @ self.one) if timeline.last >= timeline.moved else 1.0
+                walled = timeline.last >= timeline.moved and not self.space.states
+                alive = total(self.space.comm, law @ self.one) if walled else 1.0
                 self.log_evidence = self.log_totals[: events.stop].sum() + (0 if self.problem.end else log(abs(alive)))
                 self.log_evidence += self.flow.leaks[: events.stop].sum()
             if keep:
@@ -93,11 +104,17 @@ class Sweep:
             if self.monitor:
                 self.monitor.watch(block)
             yield block
+            self._passed("forward", index + 1, law)
 
-    def backward(self) -> Iterator[Block]:
-        """The blocks in reverse, with their futures, after `forward(keep=True)`."""
-        timeline, pulled, scale = self.timeline, np.ones(len(self.one)) if self.problem.end else self.one, 0.0
-        for index, events in enumerate(self._progress(self.blocks[::-1], "backward")):
+    def backward(self, pull: Callable[[Block, int, np.ndarray], np.ndarray] | None = None) -> Iterator[Block]:
+        """The blocks in reverse, with their futures, after `forward(keep=True)`.
+
+        `pull(block, row, vector)` stands in for the flow, to advance a vector back to that row's event.
+        """
+        self._pull = pull
+        timeline, pulled = self.timeline, np.ones(len(self.one)) if self.problem.end else self.one
+        done, pulled, scale = self._place("backward", pulled)
+        for index, events in enumerate(self._progress(self.blocks[::-1][done:], "backward"), done):
             block = self._block(len(self.blocks) - 1 - index)
             block.future, totals = np.empty_like(block.weight), np.ones(len(events))
             if events.start > timeline.last:
@@ -109,6 +126,71 @@ class Sweep:
             if self.monitor:
                 self.monitor.watch(block)
             yield block
+            self._passed("backward", index + 1, pulled, scale)
+
+    @contextmanager
+    def following(self, *gatherers: Any) -> Iterator[None]:
+        """Let a checkpoint resume inside one forward and one backward sweep, whose blocks go to the `gatherers` alone.
+
+        Each of those lists its attributes as `SAVED` and `NODAL`, which hold all that it has gathered.
+        """
+        self._gatherers, self._places, job = gatherers, {}, checkpoint.current(self.problem.comm)
+        with job.following(self) if job else nullcontext():
+            yield
+        self._gatherers = ()
+
+    def deeper(self) -> float | None:
+        """The depth at which to run again, if this run's `doubt`, a bound on what its arithmetic lost, is too large."""
+        return None
+
+    def ending(self) -> dict[str, Any]:
+        """The attributes with which a sweep on the same space carries on from the end of this one's filter."""
+        return {"initial": self.vectors["forward"]}
+
+    def signature(self) -> list[float]:
+        """Numbers that tell this run from others, and that the number of ranks changes only by rounding."""
+        space, timeline, x = self.space, self.timeline, self.space.nodes
+        comb = 2 + np.sin(40 * (x / largest(space.comm, abs(x).max(1, initial=1e-300))[:, None]).sum(0))
+        parts = [
+            self.initial,
+            *(timeline.weights(space, np.array([k]))[0] for k in (len(timeline) // 2, timeline.last)),
+        ]
+        if not space.states and not all(field.formulas for field in self.problem.model.coefficients):
+            parts.append(space.coefficients(self.problem.model, self.flow.values(len(timeline) - 1)))
+        sums = total(space.comm, [np.sum(abs(part) @ comb) for part in parts])
+        return [space.size, len(timeline), self.flow.depth, self.final, *self.problem.model.parameters.values(), *sums]
+
+    def state(self) -> dict[str, Any]:
+        """All that the sweeps and their gatherers have found so far, but for the tape."""
+        state = capture(self, self.space) | {
+            "cuts": np.array([0, *(events.stop for events in self.blocks)]),
+            "flow": self.flow.state(),
+            "monitor": plain(self.monitor) if self.monitor else {},
+            "gathered": [capture(gatherer, self.space) for gatherer in self._gatherers],
+        }
+        if not self.final and self._places.get("backward", (0,))[0] == len(self.blocks):
+            del state["_starts"]
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        cuts = state.pop("cuts").tolist()
+        self.blocks = [range(*ends) for ends in zip(cuts, cuts[1:])]
+        self.flow.restore(state.pop("flow"))
+        for owner, saved in (self.monitor, state.pop("monitor")), *zip(self._gatherers, state.pop("gathered")):
+            vars(owner).update(saved) if owner else None
+        vars(self).update(state)
+
+    def _place(self, sweep: str, vector: np.ndarray) -> tuple[int, np.ndarray, float]:
+        """The block, vector and scale with which a sweep begins."""
+        done, scale = self._places.get(sweep, (0, 0.0)) if self._gatherers else (0, 0.0)
+        if job := checkpoint.current(self.problem.comm):
+            job.poll(now=True)
+        return done, self.vectors[sweep] if done else vector, scale
+
+    def _passed(self, sweep: str, done: int, vector: np.ndarray, scale: float = 0.0) -> None:
+        self._places[sweep], self.vectors[sweep] = (done, scale), vector
+        if job := checkpoint.current(self.problem.comm):
+            job.poll()
 
     def _progress(self, blocks: list[range], label: str) -> Iterator[range]:
         return progress(blocks, f"{label}, {self.space.size:,} unknowns", self.solver.progress)
@@ -124,29 +206,33 @@ class Sweep:
                 self._tape.put(earlier, block.ahead, self.flow.covered(block.events), spare=self._stride)
         return self._weighed(index, self._tape.pop(index))
 
+    def _weights(self, events: range) -> tuple[np.ndarray, np.ndarray]:
+        return self.timeline.weights(self.space, np.arange(events.start, events.stop))
+
     def _weighed(self, index: int, ahead: np.ndarray | None) -> Block:
         events = self.blocks[index]
-        weight = self.timeline.weights(self.space, np.array(events))[0]
+        weight = self._weights(events)[0]
         for event in self._rescued.keys() & events if self._rescued else ():
             weight[event - events.start] = self._rescued[event]
         totals = self.totals[events.start : events.stop]
         return Block(events, np.empty_like(weight) if ahead is None else ahead, weight, totals)
 
     def _recur(
-        self, block: Block, vector: np.ndarray, out: np.ndarray, totals: np.ndarray, forward: bool, first: bool
-    ) -> np.ndarray:
-        """Advance, store in `out`, weigh and rescale, through a block. On the `first` pass the flow adapts."""
+        self, block: Block, vector: np.ndarray, out: np.ndarray, totals: np.ndarray, forward: bool, first: bool,
+        floor: float = 0.0,
+    ) -> np.ndarray:  # fmt: skip
+        """Advance, add `floor`, store in `out`, weigh and rescale, through a block. A `first` pass adapts the flow."""
         flow, events, comm = self.flow, block.events, self.space.comm
         rows = range(len(events))[:: 1 if forward else -1]
         while rows:
             event = events[rows[0]] + (not forward)
-            if flow.compiled and (forward or event <= self.timeline.last):
+            if flow.compiled and (forward or (event <= self.timeline.last and not self._pull)):
                 from zakai.operators.kernels import recur
 
                 low, high, vector = min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1, vector.copy()
                 pieces = flow.compiled[1][events.start + (not forward) :][low:high]
                 arrays = (array[low:high] for array in (block.weight, out, totals))
-                rows = rows[recur(self._matrices[forward], pieces, vector, *arrays, forward, LEAST) :]
+                rows = rows[recur(self._matrices[forward], pieces, vector, *arrays, forward, LEAST, floor) :]
                 if not rows:
                     break
                 event = events[rows[0]] + (not forward)
@@ -154,8 +240,12 @@ class Sweep:
             if first:
                 out[row], vector, totals[row] = self._explore(event, vector, block.weight[row])
             else:
-                out[row] = flow.repeat(event, vector, forward) if forward or event <= self.timeline.last else vector
-                vector = out[row] * block.weight[row]
+                if not forward and self._pull:
+                    vector = self._pull(block, row, vector)
+                elif forward or event <= self.timeline.last:
+                    vector = flow.repeat(event, vector, forward)
+                out[row] = vector
+                vector = (out[row] + floor if floor else out[row]) * block.weight[row]
                 totals[row] = total(comm, vector.sum() if forward else abs(vector).sum())
                 if not 0 < totals[row] < np.inf:
                     self.fail(event - (not forward))

@@ -19,4 +19,4 @@ def run(case: Case, report: Report) -> None:
     keys = case.table("condition", "horizon")
     output = {key: value for key, value in case.table("output").items() if key in ("probes", "fields")}
     times = case.clock.numbers(case.times, "output.times")
-    condition(case.model, **keys, times=times, **output, solver=case.solver).write(report)
+    condition(case.model, **keys, times=times, **output, **case.draws, solver=case.solver).write(report)

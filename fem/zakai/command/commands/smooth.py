@@ -1,6 +1,7 @@
 """The law of the state at each time, given all the data.
 
-Writes smooth.csv, smooth.png and smooth.pvd beside the tables and fields of `zakai filter`.
+Writes smooth.csv, smooth.png and smooth.pvd beside the tables and fields of `zakai filter`, and paths.csv for any
+paths. On a coast it adds map.png, track.geojson, regions.geojson and time_spent.csv.
 """
 
 from __future__ import annotations
@@ -15,5 +16,5 @@ if TYPE_CHECKING:
 def run(case: Case, report: Report) -> None:
     from zakai.methods.filtering import smooth
 
-    posterior = smooth(case.model, case.observations, **case.requests)
+    posterior = smooth(case.model, case.observations, **case.requests, **case.smoothing)
     report.posterior(posterior, case.observations)

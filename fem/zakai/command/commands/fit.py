@@ -1,0 +1,38 @@
+"""Fit parameters by maximum likelihood, and smooth at the optimum.
+
+Reads free, and any bounds and id, from [fit]. Writes the files of `zakai smooth` and fit.png; the estimates and their
+standard errors are in summary.json. With an id, each series' files begin with series1_, series2_ and so on.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from zakai.command.case import Case
+    from zakai.methods.report import Report
+
+
+def run(case: Case, report: Report) -> None:
+    from zakai.command.commands import smooth
+    from zakai.methods import fit_plots, plots
+    from zakai.methods.fitting import fit
+
+    keys = case.table("fit", "free")
+    series = case.series(keys["id"]) if "id" in keys else {None: case.observations}
+    found = fit(case.model, series, keys["free"], keys.get("bounds"), solver=case.solver)
+    report.picture("fit", lambda: fit_plots.diagnostics_figure(plots.figure(*fit_plots.SIZE), found))
+    parts = []
+    for number, (name, observations) in enumerate(series.items(), 1):
+        fitted, part = copy.copy(case), report if name is None else copy.copy(report)
+        fitted.model, fitted.observations = found.model, observations
+        if name is not None:
+            part.prefix = f"series{number}_"
+            part.summary = {"id": name, "prefix": part.prefix}
+        smooth.run(fitted, part)
+        report.clock = part.clock
+        parts.append(part.summary)
+    report.summary |= found.summary() | {"series": parts} if "id" in keys else found.summary()
+    for key in "error_estimate", "unknowns":
+        report.summary[key] = max(getattr(found, key), *(summary[key] for summary in parts))

@@ -1,0 +1,54 @@
+"""A model under a control: dX = (a + σu) dt + σ dB, or a chain with the rates A_ij u_ij."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from zakai.descriptions.field import Field, Values
+from zakai.descriptions.model import Chain, Diffusion, Model
+from zakai.methods.conditioning_futures import values_at
+from zakai.sweeps.problem import Problem
+
+
+def driven(
+    problem: Problem,
+    push: Callable[[np.ndarray, Values], np.ndarray],
+    prior: Any,
+    timed: bool,
+    jumps: Sequence[float] = (),
+) -> Diffusion:
+    """The problem's diffusion from another prior, with `push` (d, n) added to its drift. That is `timed` if it uses t."""
+    model = problem.model
+    assert isinstance(model, Diffusion)
+
+    def drift(x: np.ndarray, t: float) -> np.ndarray:
+        values = values_at(problem, t)
+        return model.drift_at(x, values) + push(x, values)
+
+    timed = timed or any(field.names - set(model.parameters) for field in model.coefficients)
+    return Diffusion(
+        model.domain,
+        drift if timed else lambda x: drift(x, problem.start),
+        model.sigma,
+        prior,
+        boundary=model.boundary,
+        start=problem.start,
+        parameters=model.parameters,
+        jumps=[*problem.jumps, *jumps],
+    )
+
+
+class Driven(Chain):
+    """The chain whose sparse rate matrix at the time t is `rates(t)`."""
+
+    def __init__(self, problem: Problem, rates: Callable[[float], sparse.csr_array], prior: Any) -> None:
+        self.states, self._at = problem.model.states, rates
+        self.coefficients = (Field(lambda x, t: rates(t).toarray().tolist(), "rates"),)
+        Model.__init__(self, prior, problem.start, problem.model.parameters, problem.jumps.tolist())
+
+    def rates_at(self, values: Values) -> sparse.csr_array:
+        return self._at(values["t"])

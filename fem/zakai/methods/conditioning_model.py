@@ -1,0 +1,187 @@
+"""Conditioned processes as models. Their callables never communicate, so each rank holds all of H or ψ₁."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from mpi4py import MPI
+from scipy import sparse
+
+from zakai.descriptions.field import Values
+from zakai.descriptions.model import Chain, Diffusion, Model, Point
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError, Refusal
+from zakai.methods.conditioning import transform
+from zakai.methods.conditioning_control import Driven, driven
+from zakai.methods.conditioning_futures import values_at
+from zakai.methods.conditioning_results import tilted
+from zakai.operators.grid import Grid
+from zakai.operators.space import Space, constants
+from zakai.sweeps.problem import Problem
+
+if TYPE_CHECKING:
+    from zakai.methods.eigen_solution import Solution
+
+FAINT = 1e-4  # times the tolerance: the conditioned law's mass where H is too small to steer by
+
+
+class Reader:
+    """Functions of a space that lives whole on this rank, at any points (d, n). A box's are held level beyond it."""
+
+    def __init__(self, space: Space) -> None:
+        self._space, self._points, self._rows = space, np.zeros(0), sparse.csr_array((0, 0))
+
+    def __call__(self, function: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The values, then each derivative: of shape (1 + d, n)."""
+        space = self._space
+        if not np.array_equal(x, self._points):
+            self._points, points = x.copy(), x.T.copy()
+            for axis, line in enumerate(space.lines if isinstance(space, Grid) else ()):
+                if not line.periodic:  # the cell at an open side is bent down to 0
+                    low, high = line.edges[[0, -1]] + line.widths[[0, -1]] * [0.5, -0.5] * np.equal(line.ends, "open")
+                    points[:, axis] = points[:, axis].clip(low, high)
+            self._rows = sparse.vstack([space.probes(points, axis, "drift") for axis in (None, *range(len(x)))])
+        return (self._rows @ function).reshape(-1, x.shape[1])
+
+    def slope(self, function: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
+        """∇log of a function, fading to 0 where that falls below `floor`."""
+        read = self(function, x)
+        height = np.maximum(read[0] / floor, 1e-100)
+        return read[1:] / floor / (height + 1 / height)
+
+    def weighed(self, model: Model, function: np.ndarray) -> Any:
+        """A model's prior, times a function."""
+        prior, values = model.prior, constants(model, model.start or 0.0)
+        if isinstance(prior, Point):
+            return prior
+        if model.states:
+            return prior(self._space.nodes, values, model.states) * function.clip(0)
+        return lambda x: prior(x, values) * self(function, x)[0].clip(0)
+
+
+class Feedback:
+    """The optimal control of a problem at all times, between the rungs of a ladder of times at which H is kept.
+
+    `brief` is the shortest time before the horizon that the ladder resolves. After that a control that grows without
+    bound is held, except that the pull toward an end point goes on as (end − x)/(horizon − t).
+    """
+
+    def __init__(self, problem: Problem, solver: Solver, sd: np.ndarray) -> None:
+        model, length, ratio = problem.model, problem.finish - problem.start, min(2 * solver.tolerance**0.5, 0.3)
+        self._problem, brief = problem, max(solver.tolerance, 1e-3) / 2 * min(length, _crossing(problem, sd))
+        left = [brief if problem.horizon is not None else ratio * length / 4]
+        while left[-1] < length:
+            left.append(left[-1] + ratio * min(left[-1], length / 4))
+        ladder = [problem.start, *problem.jumps, *(problem.finish - np.array(left[:-1])), problem.finish]
+        alone = replace(problem, times=np.array(ladder), comm=MPI.COMM_SELF)
+        quiet = replace(solver, progress=False, checkpoint=None, resume=False)
+        found = transform(alone, quiet, np.zeros((0, model.dimension)), alone.reported, len(alone.reported))
+        futures, self._reader = found.answer.futures, Reader(found.sweep.space)
+        if len(futures.fields) < len(alone.reported) - 1:
+            raise Refusal(
+                f"the conditioned model needs H at {len(alone.reported)} times on {found.sweep.space.size} unknowns, "
+                "which is more than can be kept; loosen the tolerance, or shorten the time"
+            )
+        rows = sorted(futures.fields)
+        last = futures.fields[rows[-1]][0]
+        if rows[-1] == len(alone.reported) - 1 and (
+            "absorbing" in getattr(model, "boundary", {}).values() or not last.all()
+        ):
+            rows.pop()
+        self._times, self._fields = alone.reported[rows], [futures.fields[row] for row in rows]
+        self._floors = FAINT * solver.tolerance * futures.usual[rows]
+        self.prior = self._reader.weighed(model.replace(start=problem.start), self._fields[0][0])
+
+    def _between(self, time: float) -> tuple[int, float]:
+        """The rung before a time, and the share of the way from it to the next."""
+        row = int(np.clip(np.searchsorted(self._times, time) - 1, 0, len(self._times) - 2))
+        return row, float(np.clip((time - self._times[row]) / (self._times[row + 1] - self._times[row]), 0, 1))
+
+    def slope(self, x: np.ndarray, time: float) -> np.ndarray:
+        """∇log H at points (d, n)."""
+        (row, share), problem = self._between(time), self._problem
+        if problem.end:  # here it is the slope times the time left that changes slowly
+            left = problem.finish - self._times[row : row + 2]
+            shares = [1 - share, share] * left / ([1 - share, share] @ left)
+        else:
+            shares = np.array([1 - share, share])
+        return sum(s * self._reader.slope(self._fields[k][0], x, self._floors[k]) for k, s in enumerate(shares, row))
+
+    def control(self, x: np.ndarray, t: float) -> np.ndarray:
+        """σᵀ∇log H at points (d, n), of shape (p, n)."""
+        problem, model = self._problem, self._problem.model
+        assert isinstance(model, Diffusion)
+        sigma = model.sigma_at(x, values_at(problem, t))
+        control = np.einsum("ikn,in->kn", sigma, self.slope(x, t))
+        if problem.end and t > self._times[-1]:
+            gain = 1 / max(problem.finish - t, 1e-3 * (problem.finish - self._times[-1])) - 1 / (
+                problem.finish - self._times[-1]
+            )
+            control += gain * np.einsum("nki,in->kn", np.linalg.pinv(sigma.transpose(2, 0, 1)), self._toward_end(x))
+        return control
+
+    def _toward_end(self, x: np.ndarray) -> np.ndarray:
+        model: Any = self._problem.model
+        assert self._problem.end
+        way = np.reshape(self._problem.end.at, (-1, 1)) - x
+        for axis, name in enumerate("xyz"[: len(x)]):
+            if model.boundary.get(f"{name}_min") == "periodic":
+                period = np.ptp(model.domain.bounds[axis])
+                way[axis] -= period * np.rint(way[axis] / period)
+        return way
+
+    def h(self, time: float) -> np.ndarray:
+        """A chain's H, up to a factor."""
+        row, share = self._between(time)
+        (before, low), (after, high) = self._fields[row : row + 2]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logs = (1 - share) * (np.log(before) + low) + share * (np.log(after) + high)
+        return np.exp(np.nan_to_num(logs - np.nanmax(logs), nan=-np.inf))
+
+    def model(self) -> Model:
+        problem, model = self._problem, self._problem.model
+        if isinstance(model, Chain):
+            return Driven(problem, lambda t: tilted(model.rates_at(values_at(problem, t)), self.h(t)), self.prior)
+        assert isinstance(model, Diffusion)
+
+        def push(x: np.ndarray, values: Values) -> np.ndarray:
+            return np.einsum("ikn,kn->in", model.sigma_at(x, values), self.control(x, values["t"]))
+
+        return driven(problem, push, self.prior, timed=True)
+
+
+def _crossing(problem: Problem, sd: np.ndarray) -> float:
+    """About how long the state takes to cross a law with the deviations `sd` (times, d); on a chain, to jump."""
+    model, values = problem.model, values_at(problem, problem.finish)
+    if isinstance(model, Chain):
+        return 1 / max(-model.rates_at(values).diagonal().min(), 1e-300)
+    assert isinstance(model, Diffusion)
+    try:
+        spread = (model.sigma_at(model.domain.bounds.mean(1, keepdims=True), values) ** 2).sum((1, 2))
+    except InputError:  # the middle need not lie in the domain
+        return np.inf
+    return float((4 * sd.max(0) ** 2 / np.maximum(spread, 1e-300)).min()) or np.inf
+
+
+def eternal_model(solution: Solution) -> Model:
+    """The process that is conditioned to survive for ever."""
+    from zakai.methods.eigen_solution import Solution
+
+    model, solver = solution.model, solution.solver
+    start = np.reshape(model.prior.at if isinstance(model.prior, Point) else [], (-1, model.dimension))
+    layout = replace(solution.layout, comm=MPI.COMM_SELF)  # type: ignore[type-var]
+    alone = Solution(model, solution.running, 1, start, solver, layout, solution.degree)
+    reader, problem = Reader(alone.space), Problem(model, times=np.array([model.start or 0.0]), comm=MPI.COMM_SELF)
+    prior = reader.weighed(model, alone.first)
+    if isinstance(model, Chain):
+        return Chain(tilted(model.rates_at(constants(model)), alone.firsts), prior, start=model.start)
+    assert isinstance(model, Diffusion)
+    floor = FAINT * solver.tolerance * min([alone.space.weights(alone.density) @ alone.firsts, *abs(alone.heights)])
+
+    def push(x: np.ndarray, values: Values) -> np.ndarray:
+        sigma = model.sigma_at(x, values)
+        return np.einsum("ikn,jkn,jn->in", sigma, sigma, reader.slope(alone.firsts, x, floor))
+
+    return driven(problem, push, prior, timed=False)

@@ -1,0 +1,109 @@
+"""The dual system under a feedback on the filter: Y = E[η], where −dη = (𝒜η + h·U q)dt + hη·dZ and η_T = F.
+
+V solves the same equation from 0 with DU in the place of U, and DU is a difference quotient on the same Z.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zakai.errors import InputError
+from zakai.methods.dual.futures import Answer, Control, Futures
+from zakai.sweeps.ensemble import Batch
+
+TILT = 0.02  # of a filter, in standard deviations of h, in a difference quotient
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    """What a feedback sees: filters at the time `t`, as `weights` (rows, n) on the nodes `x`, of shape (d, n)."""
+
+    t: float
+    x: np.ndarray
+    weights: np.ndarray
+
+    def mean(self, values: Any) -> np.ndarray:
+        """Each filter's mean of a function, given by its values at `x`."""
+        return self.weights @ np.asarray(values, dtype=float)
+
+
+@dataclass(frozen=True, eq=False)
+class Feedback(Control):
+    """The control `law(filters)`, which gives a value for each row and channel."""
+
+    law: Callable[[Filters], Any]
+
+    def __call__(self, batch: Batch, event: int, laws: np.ndarray) -> np.ndarray:
+        """The control of an event, in units of the noise: of shape (rows, channels)."""
+        found = np.asarray(self.law(Filters(batch.values(event)["t"], batch.space.nodes, laws)), dtype=float)
+        shape = len(laws), batch.channels
+        if found.shape != shape and (found.shape, 1) != (shape[:1], shape[1]):
+            raise InputError(f"control: expected a row a filter and a column a channel, {shape}; got {found.shape}")
+        if not np.isfinite(found).all() and np.isfinite(laws).all():
+            raise InputError(f"control: the feedback is not finite at t = {batch.time[event]:.6g}; mend it")
+        return found.reshape(shape) * batch.noise(event)
+
+    def answers(self, futures: Futures) -> list[Answer]:
+        batch, event, (rows, n) = futures.batch, futures.event, futures.final.shape
+        sides = [(event - 1, futures.laws), (event, futures.ahead)]
+        (early, late), sizes = zip(*(_tilts(laws, batch.h(at)) for at, laws in sides))
+        early = batch.advance(event, early.reshape(-1, n), True)
+        controls = self._controls(futures, np.concatenate([futures.ahead, early, late.reshape(-1, n)]))
+        tilted = controls[:, 1:].reshape(len(controls), 2, 2, batch.channels, rows, -1)
+        changes = (tilted[:, :, 0] - tilted[:, :, 1]) / (2 * np.array(sizes)[..., None])
+        pushes = np.concatenate([controls[:, :1], changes.reshape(len(controls), -1, *controls.shape[2:])], axis=1)
+
+        def source(index: int, side: int, functions: np.ndarray) -> None:
+            if side:
+                functions[1:] += batch.span[event + index] * pushes[index] @ batch.h(event + index) * functions[0]
+
+        functions, target, found = np.zeros((2 + 2 * batch.channels, rows, n)), self.target(batch), []
+        known = np.full((rows, 1), batch.prior @ target)
+        functions[0], functions[1] = 1, target - known
+        for side, ((at, laws), pulled) in enumerate(zip(sides, futures.pull(functions, source))):
+            change = pulled[2:].reshape(2, -1, rows, n)[side].swapaxes(0, 1)
+            found.append(Answer(known, pulled[1], self(batch, at, laws), change, pulled[0], np.zeros(rows)))
+        return found
+
+    def level(self, batch: Batch, noise: np.ndarray) -> tuple[float, np.ndarray, float]:
+        return 0.0, self(batch, 0, batch.prior[None])[0], self._divergence(batch, 0, batch.prior[None])[0]
+
+    def last(self, batch: Batch, laws: np.ndarray) -> np.ndarray:
+        return self(batch, len(batch) - 1, laws)
+
+    def integral(self, futures: Futures) -> np.ndarray:
+        """Itô's ∫U·dZ on each future, by the trapezoidal rule and its correction."""
+        batch, found = futures.batch, np.zeros(len(futures.final))
+        for step in batch.forward(futures.increments, futures.laws, first=futures.event):
+            for laws in step.ahead, step.law:
+                found += np.vecdot(self(batch, step.event, laws), step.increments) / 2
+                found -= self._divergence(batch, step.event, laws) * batch.span[step.event] / 4
+        return found
+
+    def _divergence(self, batch: Batch, event: int, laws: np.ndarray) -> np.ndarray:
+        """Σ D_i U_i, for each row."""
+        tilted, sizes = _tilts(laws, batch.h(event))
+        controls = self(batch, event, tilted.reshape(-1, laws.shape[1])).reshape(*tilted.shape[:3], -1)
+        return np.einsum("iri,ir->r", controls[0] - controls[1], 0.5 / sizes)
+
+    def _controls(self, futures: Futures, ahead: np.ndarray) -> np.ndarray:
+        """Each event's mean control (events, copies, rows, channels), for copies of the rows that start as `ahead`."""
+        batch, rows, found, laws = futures.batch, len(futures.final), [], ahead
+        for event, rises in enumerate(futures.increments, futures.event):
+            ahead = batch.advance(event, laws, True) if event > futures.event else ahead
+            laws = (ahead.reshape(-1, rows, ahead.shape[1]) * batch.weight(event, rises)[0]).reshape(ahead.shape)
+            laws /= laws.sum(1, keepdims=True)
+            found.append((self(batch, event, ahead) + self(batch, event, laws)) / 2)
+        return np.reshape(found, (len(found), -1, rows, batch.channels))
+
+
+def _tilts(laws: np.ndarray, h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The laws after small increments of Z up and down, (2, channels, rows, n), and their sizes, (channels, rows)."""
+    centred = h[:, None] - (h @ laws.T)[..., None]
+    sizes = TILT / np.maximum(np.sqrt(abs(np.vecdot(centred * centred, laws))), 1e-3 * np.ptp(h) + 1e-100)
+    change = laws * centred * sizes[..., None]
+    return np.array([laws + change, laws - change]), sizes

@@ -1,0 +1,123 @@
+"""Futures of Z: filters run on to the horizon, and functions pulled back along the same increments.
+
+With q the backward Zakai solution from 1, scaled so that π(q) = 1, E[q(x)·] over the model's futures is a mean given
+X = x. A derivative D is taken with respect to the latest increment of Z, which tilts π by h; so V = DY.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.field import Field
+from zakai.operators.space import constants
+from zakai.sweeps.ensemble import Batch, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Futures:
+    """Filters, a row each: `laws` before the `event`, `ahead` after its advance, and `final` at the horizon.
+
+    The `increments` (events, rows, channels) take them there, and `totals` scale the way back. `notes` holds what the
+    control noted of each event.
+    """
+
+    batch: Batch
+    event: int
+    laws: np.ndarray
+    ahead: np.ndarray
+    final: np.ndarray
+    increments: np.ndarray
+    totals: np.ndarray
+    notes: list[Any]
+
+    def pull(self, functions: np.ndarray, source: Callable[..., None] | None = None) -> list[np.ndarray]:
+        """Functions (count, rows, n) from the horizon back to before and to after the event's advance.
+
+        `source(index, side, functions)` adds to them in place, after (side 1) and before (side 0) each weight.
+        """
+        for index in reversed(range(len(self.totals))):
+            event, after = self.event + index, functions
+            weight = self.batch.weight(event, self.increments[index])[0]
+            weight *= 1 / self.totals[index, :, None]
+            if source:
+                source(index, 1, after)
+            after *= weight
+            if source:
+                source(index, 0, after)
+            functions = self.batch.advance(event, after.reshape(-1, after.shape[-1]), False).reshape(after.shape)
+        return [functions, after]
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """Y, up to a constant at the optimum, is the known `state` plus the mean of `state_samples`, of shape (rows, n).
+
+    U + V is the known `slope` (rows, channels) plus the mean of `slope_samples` (rows, channels, n). `chance` is q,
+    and Σ D_i(U + V)_i is the mean of −`curve`·q at the optimum.
+    """
+
+    state: np.ndarray
+    state_samples: np.ndarray
+    slope: np.ndarray
+    slope_samples: np.ndarray
+    chance: np.ndarray
+    curve: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Control(ABC):
+    """A rule for U, in the dual system that ends at F, the `terminal`."""
+
+    terminal: Field
+
+    def target(self, batch: Batch) -> np.ndarray:
+        """F at the nodes."""
+        return batch.space.interpolate(self.terminal, constants(batch.problem.model, batch.problem.finish))
+
+    def futures(self, batch: Batch, event: int, laws: np.ndarray, noise: np.ndarray, drivers: Any = None) -> Futures:
+        """Futures from the model, started at the laws or at `drivers`, for innovations (events, rows, channels)."""
+        if drivers is None:
+            return follow(batch, event, laws, noise, True, self.note)
+        drawn = follow(batch, event, drivers, noise, True)
+        return follow(batch, event, laws, drawn.increments, False, self.note, drawn.totals)
+
+    def note(self, batch: Batch, step: Step) -> Any:
+        """What `answers` needs of the filters at an event."""
+        return None
+
+    @abstractmethod
+    def answers(self, futures: Futures) -> list[Answer]:
+        """Before and after the advance of the futures' first event."""
+
+    @abstractmethod
+    def level(self, batch: Batch, noise: np.ndarray) -> tuple[float, np.ndarray, float]:
+        """At the batch's start: the constant that Y lacks, U, and Σ D_i U_i."""
+
+    @abstractmethod
+    def last(self, batch: Batch, laws: np.ndarray) -> np.ndarray:
+        """U at the horizon, where V = 0: of shape (rows, channels)."""
+
+
+def follow(
+    batch: Batch,
+    event: int,
+    laws: np.ndarray,
+    noise: np.ndarray,
+    drawn: bool,
+    note: Callable[[Batch, Step], Any] = lambda batch, step: None,
+    totals: np.ndarray | None = None,
+) -> Futures:
+    """Futures whose Z is the `noise`, or is `drawn` from the model with those innovations."""
+    laws, kept = np.broadcast_to(laws, (noise.shape[1], batch.space.size)), []
+    for step in batch.forward(noise, laws, drawn, event):
+        kept.append((step.increments, step.totals, note(batch, step)))
+        if step.event == event:
+            ahead = step.ahead
+    rises, own, notes = zip(*kept)
+    totals = np.array(own) if totals is None else totals
+    return Futures(batch, event, laws, ahead, step.law, np.array(rises), totals, list(notes))

@@ -1,0 +1,100 @@
+"""One replicate of the dual problem's unknowns, and of its cost, at one step. Nothing here is collective."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from zakai.methods.dual.feedback import Feedback
+from zakai.methods.dual.futures import Answer, Control, Futures
+from zakai.sweeps.ensemble import Batch
+
+Sample = dict[str, Any]
+
+
+def drivers(law: np.ndarray, sources: Any, rows: int, turn: float) -> np.ndarray:
+    """The law for half of the rows, and for the others a regular choice of `sources`, which a uniform `turn` shifts."""
+    picks = ((np.arange(rows // 2) + turn) * sources.shape[0] / (rows // 2)).astype(int)
+    return np.concatenate([np.broadcast_to(law, (rows // 2, len(law))), sources[picks].toarray()])
+
+
+def unknowns(batch: Batch, control: Control, sources: Any, noise: np.ndarray, turn: float) -> Sample:
+    """Y, U and U + V at the batch's start, with the last two's Σ D_i, from Brownian `noise` (events, rows, channels).
+
+    A mean given X = x needs futures that x could have made. So half of them start from the sparse rows of `sources`, if
+    there are any; each future is then weighed against the mixture.
+    """
+    law, rows = batch.prior, noise.shape[1]
+    starts = None if sources is None else drivers(law, sources, rows, turn)
+    answer = control.answers(control.futures(batch, 1, law, noise[1:], starts))[0]
+    shares = 1 / (rows * answer.chance @ (law if sources is None else (law + sources.mean(0)) / 2))
+    level, steering, twist = control.level(batch, noise[1:])
+    return {
+        "state": level + answer.state[0] + shares @ answer.state_samples,
+        "slope": answer.slope[0, :, None] + np.tensordot(shares, answer.slope_samples, 1),
+        "bend": -(shares * answer.curve) @ answer.chance,
+        "control": steering,
+        "twist": twist,
+    }
+
+
+def costs(batch: Batch, control: Control, noise: np.ndarray, turn: float) -> Sample:
+    """J from the control objective, and the errors from the filter, for `noise` of shape (events, rows, 2·channels).
+
+    The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures.
+    """
+    futures = control.futures(batch, 1, batch.prior, np.concatenate(np.split(noise[1:], 2, axis=2), axis=1))
+    variance, term = (part[0] for part in _terms(futures, control.answers(futures), 1))
+    last = np.square(control.last(batch, futures.final)).sum(1).mean() * batch.span[-1] / 2
+    running = sum(share * terms.mean() for _, share, _, terms in stages(batch, control, noise, turn))
+    target = control.target(batch)
+    target = target - batch.prior @ target
+    estimates = futures.final @ target
+    found = {"cost": variance + term + running + last}
+    found["expected_variance"] = np.mean(futures.final @ target**2 - estimates**2)
+    if isinstance(control, Feedback):
+        misses = (estimates + control.integral(futures)).reshape(2, -1)
+        found["mean_squared_error"] = found["expected_variance"] + np.mean(misses**2) - misses.mean(1).prod()
+    return found
+
+
+def stages(
+    batch: Batch, control: Control, noise: np.ndarray, turn: float
+) -> Iterator[tuple[int, float, np.ndarray, np.ndarray]]:
+    """Events, their weights in a sum over time, and samples of Var_π(Y) before each and of the running cost about it.
+
+    The rows are shared out among the events; if they are too few, among a regular choice that a uniform `turn` shifts.
+    A row follows its own past up to its event, and then two futures and their mirror images.
+    """
+    count, rows = len(batch) - 2, noise.shape[1]
+    taken = min(count, rows // 2)
+    events = 2 + ((np.arange(taken) + turn) * count / taken).astype(int)
+    own, other = np.split(noise, 2, axis=2)
+    laws, reached = np.broadcast_to(batch.prior, (rows, batch.space.size)), 1
+    for event, mine in zip(events.tolist(), np.array_split(np.arange(rows), taken)):
+        for step in batch.forward(own[reached:event, mine[0] :], laws, True, reached):
+            laws = step.law
+        first, second, reached = own[event:, mine], other[event:, mine], event
+        four = np.stack([first, -first, second, -second], axis=2).reshape(len(first), -1, batch.channels)
+        futures, laws = control.futures(batch, event, np.repeat(laws[: len(mine)], 4, 0), four), laws[len(mine) :]
+        yield event, count / taken, *_terms(futures, control.answers(futures), len(mine))
+
+
+def _terms(futures: Futures, answers: list[Answer], pasts: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each past: Var_π(Y), and ∫π(ΓY)dt over the event's advance plus half of ∫π|U + V|²dt on either side of it.
+
+    Over an advance by P, ∫π(ΓY)dt is exactly π(P(Y²) − (PY)²).
+    """
+    variances, running = [], 0.0
+    spans = futures.batch.span[futures.event - 1 : futures.event + 1]
+    for laws, answer, span in zip((futures.laws, futures.ahead), answers, spans):
+        laws = laws[:: len(laws) // pasts]
+        (a, b), (u, v) = (
+            np.moveaxis(field.reshape(pasts, 2, -1, *field.shape[1:]).mean(2), 1, 0)
+            for field in (answer.state + answer.state_samples, answer.slope[..., None] + answer.slope_samples)
+        )
+        variances.append(np.vecdot(laws, a * b) - np.vecdot(laws, a) * np.vecdot(laws, b))
+        running += span / 2 * np.vecdot(laws, (u * v).sum(1))
+    return variances[0], running + variances[1] - variances[0]

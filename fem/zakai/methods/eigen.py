@@ -1,0 +1,200 @@
+"""Staying for ever: the leading eigenpairs of the killed generator, to a tolerance."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import ceil, log10
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.domain import Box
+from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.model import Diffusion, Model
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError, Refusal
+from zakai.methods.conditioning_futures import as_probes
+from zakai.methods.eigen_results import Eigenpairs
+from zakai.methods.eigen_solution import Solution
+from zakai.operators.eigen_cells import graded
+from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
+
+MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7
+ACCEPT = 0.8  # the share of the tolerance within which two solutions must agree
+HIGHEST = (10, 8, 5)  # by dimension: the checking run's degree, up to which it is raised on a mesh
+log = logging.getLogger("zakai")
+Solve = Callable[[Layout, int], Solution]
+
+
+def eigen(
+    model: Model,
+    count: int = 1,
+    *,
+    running: Any = None,
+    probes: Any = None,
+    tolerance: float | None = None,
+    solver: Solver | None = None,
+) -> Eigenpairs:
+    """The `count` slowest modes of −(𝒜 + running)ψ = λψ, with ψ = 0 on absorbing walls. Collective.
+
+    The chance of surviving for a long time t from x is about ψ₁(x) e^(−λ₁t), and the process conditioned to survive for
+    ever has the drift a + σσᵀ∇log ψ₁, which is reported at the `probes`. A chain is killed in its absorbing states.
+    """
+    began, solver, points = time.perf_counter(), Solver.of(solver, tolerance), as_probes(model, probes)
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_COUNT:
+        raise InputError(f"count: expected a whole number from 1 to {MAX_COUNT}, got {count!r}")
+    weight = None if running is None else Field(running, "running")
+    fields = [*model.coefficients, *([weight] if weight else [])]
+    for field in fields:
+        field.require(model.parameters, model.dimension)
+        if "t" in field.names:
+            raise InputError(f"{field.label}: {field} depends on t, and then there are no eigenpairs; use `condition`")
+    solve = partial(Solution, model, weight, int(count), points, solver)
+    if isinstance(model, Diffusion):
+        found, error = _Search(model, solver, solve).run(*_first(model, solver, fields, points, int(count)))
+    else:
+        found = solve(first_layout(model, solver, MPI.COMM_WORLD), 0)
+        error = found.rounding / found.gap
+        if error > solver.tolerance:
+            raise Refusal(
+                f"rounding leaves an error of {error:.2g}, as the chain's slowest modes are that much slower than its "
+                "fastest; loosen the tolerance, or merge states that mix fast"
+            )
+    return Eigenpairs(found, error, time.perf_counter() - began)
+
+
+def _is_fixed(model: Diffusion, solver: Solver) -> bool:
+    return solver.cells is not None or (solver.degree is not None and not isinstance(model.domain, Box))
+
+
+def _open_sides(model: Diffusion) -> np.ndarray:
+    """Which sides (d, 2) of a box are open."""
+    names = [[f"{axis}_{side}" for side in ("min", "max")] for axis in AXES[: model.dimension]]
+    return np.array([[model.boundary.get(name) == "open" for name in pair] for pair in names])
+
+
+def _first(model: Diffusion, solver: Solver, fields: list[Field], probes: np.ndarray, count: int) -> tuple[Layout, int]:
+    """The first layout and degree: few cells of high degree, graded toward corners. Open sides reflect."""
+    d, fixed = model.dimension, _is_fixed(model, solver)
+    layout, degree = first_layout(model, solver, MPI.COMM_WORLD, fields), ceil(1 - 0.62 * log10(solver.tolerance))
+    if isinstance(layout, BoxLayout):
+        degree = int(np.clip(degree + 1, 4, (10, 9, 7)[d - 1]))
+        kinds = {side: "reflecting" if kind == "open" else kind for side, kind in layout.boundary.items()}
+        layout = replace(layout, boundary=kinds)
+        if not fixed and d == 3 and not any(field.axes for field in fields) and count < 10:
+            layout = replace(layout, edges=tuple(np.linspace(*ends, 3) for ends in model.domain.bounds))
+        if not fixed and len(probes):
+            bounds = model.domain.bounds
+            margins = np.c_[probes.min(0) - bounds[:, 0], bounds[:, 1] - probes.max(0)]
+            layout = layout.widened((0.1 * np.diff(bounds) - margins).clip(0) * _open_sides(model))
+    else:
+        degree = min(degree - (d == 3), HIGHEST[d - 1])
+        while degree > 1 and layout.unknowns(degree + 1) > (30_000 if d == 3 else 150_000):
+            degree -= 1
+    if solver.degree is not None:
+        degree = solver.degree if fixed else max(solver.degree - 1, 1)
+    if isinstance(layout, MeshLayout) and not fixed:
+        layout = replace(layout, cells=graded(layout.cells, layout.boundary, degree, solver.tolerance / degree))
+    while not fixed and layout.unknowns(degree) < 12 * count:
+        layout = layout.halved()
+    return layout, degree
+
+
+class _Search:
+    """Solves at two degrees on the same cells, and refines until they agree and a wider box changes nothing."""
+
+    def __init__(self, model: Diffusion, solver: Solver, solve: Solve) -> None:
+        self.model, self.solver, self._solve, self.opens = model, solver, solve, _open_sides(model)
+        self.aim, self.cause = ACCEPT * solver.tolerance, "the mesh is that large"
+
+    def run(self, layout: Layout, degree: int) -> tuple[Solution, float]:
+        if _is_fixed(self.model, self.solver):
+            return self._as_given(layout, degree)
+        coarse, before, widenings = self.solve(layout, degree), np.inf, 0
+        for _ in range(ROUNDS):
+            fine = self.solve(coarse.layout, coarse.degree + 1)
+            bulk, at_probes = self.distance(coarse, fine)
+            error = float(at_probes.max(initial=bulk))
+            log.info("%d unknowns of degree %d: difference %.2g", fine.space.size, fine.degree, error)
+            self.cause = f"the error is still {error:.2g}"
+            if error > self.aim:
+                coarse, before = self._refined(coarse, fine, bulk, at_probes, stalled=error > 0.6 * before), error
+                continue
+            wider = self._wider(coarse)
+            bulk, at_probes = (0.0, 0 * at_probes) if wider is None else self.distance(coarse, wider)
+            if wider is None or (spill := float(at_probes.max(initial=bulk))) <= self.aim:
+                return fine, max(error, float(at_probes.max(initial=bulk)))
+            if (widenings := widenings + 1) > WIDENINGS:
+                raise Refusal(
+                    f"the answer still changes by {spill:.2g} as the open box widens, so nothing holds the state in; "
+                    "make the sides absorbing or reflecting"
+                )
+            coarse, before = wider, np.inf
+        raise self._refusal(f"{ROUNDS} rounds of refinement")
+
+    def _as_given(self, layout: Layout, degree: int) -> tuple[Solution, float]:
+        given = self._solve(layout, degree)
+        if len(given.values) < given.count:
+            raise InputError(f"count: {given.count} is more than these cells have modes; add cells")
+        error = np.hstack(self.distance(given, self._solve(layout, degree + 1))).max()
+        spill = np.hstack(self.distance(given, wider)).max() if (wider := self._wider(given)) else 0.0
+        if spill > max(self.solver.tolerance, 10 * error):
+            raise Refusal("the modes reach an open side of the box; widen the box, or give only a tolerance")
+        return given, float(max(error, spill))
+
+    def solve(self, layout: Layout, degree: int) -> Solution:
+        if (memory := layout.memory(degree)) > self.solver.memory:
+            unknowns = layout.unknowns(degree)
+            raise self._refusal(
+                f"{self.solver.memory:g} GB a rank: the next try has {unknowns:.2g} unknowns and needs {memory:.2g}"
+            )
+        return self._solve(layout, degree)
+
+    def distance(self, coarse: Solution, fine: Solution) -> tuple[float, np.ndarray]:
+        """The same on every rank. At a corner each degree gains little, so more is left than two degrees differ by."""
+        bulk, at_probes = coarse.layout.comm.bcast(coarse.errors(fine))
+        safety = max(coarse.degree / 2, 1.5) if isinstance(coarse.layout, MeshLayout) else 1.0
+        return safety * bulk, at_probes
+
+    def _wider(self, coarse: Solution) -> Solution | None:
+        layout = coarse.layout
+        if not isinstance(layout, BoxLayout) or not self.opens.any():
+            return None
+        try:
+            room = np.array([[0.2 * np.ptp(edges)] for edges in layout.edges]) * self.opens
+            return self.solve(layout.widened(room), coarse.degree)
+        except InputError as error:
+            raise Refusal(
+                f"an open side of the box cannot be moved to check that it does not matter ({error}); "
+                "make that side reflecting or absorbing"
+            ) from None
+
+    def _refined(self, coarse: Solution, fine: Solution, bulk: float, at_probes: np.ndarray, stalled: bool) -> Solution:
+        """The next checking run. On a mesh of smooth modes that is the finer one, which costs nothing."""
+        layout, degree, d = coarse.layout, coarse.degree, self.model.dimension
+        mesh, excess = isinstance(layout, MeshLayout), np.zeros(())
+        if bulk > self.aim:
+            rough = coarse.roughness()
+            if mesh and not stalled and degree < HIGHEST[d - 1] and fine.roughness().max() < 0.35 * rough.max():
+                return fine
+            excess = rough / rough.max() * np.clip(np.sqrt(bulk / self.aim) * 3, 4, 100)
+        for probe in np.argsort(-at_probes)[: min(np.count_nonzero(at_probes > self.aim), 32)]:
+            rough = coarse.probe_roughness(probe)
+            excess = np.maximum(
+                excess, rough / rough.max() * np.clip(3 * min(at_probes[probe], 1e3) / self.aim, 4, 100)
+            )
+        if stalled:
+            excess = excess * 8 if mesh else excess.clip(1.3 ** (degree + 1))
+        return self.solve(layout.refined(layout.comm.bcast(np.nan_to_num(excess, nan=2.0)), degree), degree)
+
+    def _refusal(self, limit: str) -> Refusal:
+        return Refusal(
+            f"the tolerance {self.solver.tolerance:g} is out of reach within {limit}: {self.cause}. "
+            "Loosen the tolerance, ask for fewer modes or probes, or allow more memory or ranks"
+        )

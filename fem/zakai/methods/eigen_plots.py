@@ -1,0 +1,115 @@
+"""The picture of an eigenproblem: ψ₁ with its drift, and the two laws."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.descriptions.model import Diffusion
+from zakai.methods import maps, plots
+from zakai.methods.conditioning_futures import steer
+from zakai.operators.grid import Grid
+from zakai.operators.space import constants
+
+if TYPE_CHECKING:
+    from zakai.methods.eigen_solution import Solution
+
+ARROWS, CURVE, PIXELS = 19, 400, 90  # points along an axis
+SHOWN = 12  # eigenfunctions that are written
+LAWS = ("quasi-stationary", "conditioned")
+
+
+class Portrait:
+    """What `figure` draws on rank 0, gathered from all ranks. A body is cut across z at the conditioned law's mean.
+
+    `values`, and the `sketch` of a diffusion, hold the fields that `labels` names.
+    """
+
+    def __init__(self, solution: Solution) -> None:
+        self._solution, space, d = solution, solution.space, solution.space.dimension
+        modes = solution.right.real[:SHOWN]
+        self.labels = [*(f"psi_{k + 1}" for k in range(len(modes))), "quasi_stationary", "conditioned"]
+        self.values = np.vstack([modes, solution.density, solution.density * solution.first])
+        self.sketch = space.sketch(self.values)
+        if not isinstance(model := solution.model, Diffusion):
+            self.values = np.hstack(space.comm.allgather(self.values))
+            return
+        self._bounds = np.array([a[[0, -1]] for a in space.axes]) if isinstance(space, Grid) else model.domain.bounds
+        self._places, inside = self._lattice(CURVE if d == 1 else ARROWS)
+        self._places = self._places[inside]
+        read = np.array([space.evaluate(solution.firsts, self._places, axis) for axis in (None, *range(d))])
+        self._places, read = self._places[read[0] > 1e-6], read[:, read[0] > 1e-6]
+        self._drift = steer(model, self._places, constants(model), (read[1:] / read[0]).T)[1]
+        if d == 3:
+            pixels, inside = self._lattice(PIXELS)
+            self._cut = np.full((3, len(pixels)), np.nan)
+            self._cut[:, inside] = space.evaluate(self.values[[0, -2, -1]], pixels[inside])
+            self._axes = [np.unique(pixels[:, axis]) for axis in (0, 1)]
+
+    def _lattice(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Even points over the first two axes, and which of them are in the domain."""
+        space: Any = self._solution.space
+        axes = [low + (high - low) * (np.arange(count) + 0.5) / count for low, high in self._bounds[:2]]
+        axes += [self._solution.conditioned.mean[0, 2:]] * (space.dimension == 3)
+        points = np.array(np.meshgrid(*axes, indexing="ij")).reshape(space.dimension, -1).T
+        if isinstance(space, Grid):
+            return points, np.ones(len(points), bool)
+        return points, space.comm.allreduce(1 * (space.locate(points)[0] >= 0)) > 0
+
+    def figure(self) -> Any:
+        solution = self._solution
+        title = f"ψ₁, of rate {solution.values[0].real:.6g}"
+        return self._curves(title) if solution.space.dimension == 1 else self._maps(title)
+
+    def _curves(self, title: str) -> Any:
+        page, chain = plots.figure(7.5, 5.6), self.sketch is None
+        axes = plots.stack(page, 2 if chain else 3, 0.85, 7.3, 0.55, 5.2)
+        x = np.arange(self.values.shape[1]) if self.sketch is None else self.sketch.points[:, 0]
+        values, order = self.values if self.sketch is None else self.sketch.values, np.argsort(x)
+        style = ".-" if chain and len(x) < 60 else "-"
+        for ax, series, colour, label in zip(
+            axes[:1] + axes[1:2] * 2, values[[0, -2, -1]], (plots.BLUE, plots.BLUE, plots.ORANGE), ("", *LAWS)
+        ):
+            ax.plot(x[order], series[order], style, color=colour, linewidth=1.2, label=label)
+        axes[0].set(title=title, ylabel="ψ₁")
+        axes[1].set(ylabel="probability" if chain else "density")
+        axes[1].legend()
+        if not chain:
+            axes[2].axhline(0, color="0.8", linewidth=0.6)
+            axes[2].plot(self._places[:, 0], self._drift[:, 0], color=plots.BLUE, linewidth=1.2)
+            reach = 1.3 * np.quantile(abs(self._drift), 0.9) or 1.0
+            axes[2].set(ylabel="conditioned drift", ylim=(-reach, reach))
+        axes[-1].set_xlabel("state" if chain else "x")
+        return page
+
+    def _maps(self, title: str) -> Any:
+        page, sketch = plots.figure(11, 3.9), self.sketch
+        assert sketch is not None
+        title += (
+            f", and the drift at z = {self._solution.conditioned.mean[0, 2]:.2g}"
+            if len(self._bounds) == 3
+            else ", and the drift"
+        )
+        for i, name in enumerate([title, *(f"{law.capitalize()} density" for law in LAWS)]):
+            ax = page.add_axes((0.06 + 0.328 * i, 0.13, 0.225, 0.76))
+            plots.colour_bar(self._fill(ax, i), page.add_axes((0.292 + 0.328 * i, 0.13, 0.008, 0.76)), "")
+            ax.set(title=name, xlabel="x", ylabel="y" * (i == 0))
+            if 0.2 < np.divide(*np.diff(self._bounds[:2])) < 5:
+                ax.set_aspect("equal", "datalim")
+        # The drift is infinite on the walls, so the arrows level off.
+        arrows, sizes = self._drift[:, :2], np.hypot(*self._drift[:, :2].T)
+        arrows = arrows / (sizes + (np.median(sizes) or 1))[:, None] * np.diff(self._bounds[:2]).min() / ARROWS
+        style = {"angles": "xy", "scale_units": "xy", "scale": 0.8, "pivot": "middle", "width": 0.005}
+        page.axes[0].quiver(*self._places[:, :2].T, *arrows.T, color=plots.ORANGE, **style)
+        return page
+
+    def _fill(self, ax: Any, panel: int) -> Any:
+        sketch = self.sketch
+        assert sketch is not None
+        values = self._cut[panel] if len(self._bounds) == 3 else sketch.values[(0, -2, -1)[panel]]
+        style = {"levels": np.linspace(0, np.nanmax(values) * (1 + 1e-9), 11), "cmap": "Blues"}
+        if axes := self._axes if len(self._bounds) == 3 else sketch.axes:
+            return ax.contourf(*axes, values.clip(0).reshape([len(a) for a in axes]).T, **style)
+        ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
+        return ax.tricontourf(*sketch.points.T, sketch.cells, values.clip(0), **style)

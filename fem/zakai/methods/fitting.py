@@ -1,0 +1,142 @@
+"""Maximum likelihood."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.model import Model
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError, suggest
+from zakai.methods.filtering import smooth
+from zakai.methods.fit_chart import read_bounds
+from zakai.methods.fit_search import Search
+from zakai.methods.likelihood import Data, Likelihood
+from zakai.methods.results import Posterior
+
+
+def fit(
+    model: Model,
+    observations: Data,
+    free: Sequence[str] | str,
+    bounds: Mapping[str, Any] | Sequence[Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    solver: Solver | None = None,
+) -> Fit:
+    """The values of the `free` parameters that maximise the likelihood, starting from the model's. Collective.
+
+    `observations` is one series, or a list or mapping of independent ones. `bounds` gives [low, high] by name.
+    """
+    began = time.perf_counter()
+    likelihood = Likelihood(model, observations, free, tolerance=tolerance, solver=solver)
+    search = Search(likelihood, read_bounds(likelihood, bounds))
+    curvature, names = search.run(), np.array(likelihood.free)
+    slope = curvature.chart.slope(search.point)
+    covariance, notes = curvature.covariance * np.outer(slope, slope), {}
+    for ridge in curvature.ridges:
+        for name in names[ridge].tolist():
+            others = ", ".join(other for other in names[ridge] if other != name)
+            notes[name] = (
+                f"not identified apart from {others}" if others else "not identified: the likelihood is flat in it"
+            )
+    notes |= dict.fromkeys(names[curvature.held].tolist(), "at a bound")
+    unknown = np.isin(names, list(notes))
+    covariance[unknown], covariance[:, unknown] = np.nan, np.nan
+    ids = [key for key, data in likelihood.observations.items() if data.observed.any()]
+    return Fit(
+        model=model.replace(parameters=likelihood.named(search.point)),
+        values=likelihood.named(search.point),
+        covariance=covariance,
+        notes=notes,
+        log_likelihood=search.fine.value,
+        diagnostics=dict(zip(ids, search.fine.diagnostics)),
+        distance=search.distance,
+        converged=search.distance <= max(search.precision, 1e-3),
+        evaluations=likelihood.evaluations,
+        error_estimate=max(series.error for series in likelihood.series),
+        unknowns=max(series.unknowns for series in likelihood.series),
+        seconds=time.perf_counter() - began,
+        likelihood=likelihood,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The fitted `model`, the `values` of its free parameters, and their `covariance` from the observed information.
+
+    `notes` says why a parameter has NaN there: it is at a bound, or not identified. `distance` is the length of the next
+    Newton step, in standard errors. `diagnostics` holds a table like a `Posterior`'s for each series, by its key.
+    """
+
+    model: Model
+    values: dict[str, float]
+    covariance: np.ndarray
+    notes: dict[str, str]
+    log_likelihood: float
+    diagnostics: dict[Any, dict[str, np.ndarray]]
+    distance: float
+    converged: bool
+    evaluations: int
+    error_estimate: float
+    unknowns: int
+    seconds: float
+    likelihood: Likelihood
+
+    @property
+    def standard_errors(self) -> dict[str, float]:
+        return self.likelihood.named(np.sqrt(np.diag(self.covariance)))
+
+    @property
+    def correlation(self) -> np.ndarray:
+        errors = np.sqrt(np.diag(self.covariance))
+        return self.covariance / np.outer(errors, errors)
+
+    @property
+    def aic(self) -> float:
+        return 2 * len(self.values) - 2 * self.log_likelihood
+
+    def smooth(self, series: Any = None, **requests: Any) -> Posterior:
+        """`zakai.smooth` at the fitted values, for one series, by default the first. Collective."""
+        every = self.likelihood.observations
+        if series is not None and series not in every:
+            raise InputError(f"series: there is none called {series!r}; {suggest(str(series), map(str, every))}")
+        data = every[next(iter(every)) if series is None else series]
+        return smooth(self.model, data, **{"solver": self.likelihood.solver, **requests})
+
+    def summary(self) -> dict[str, Any]:
+        parameters = {
+            name: {"value": value, "standard_error": self.standard_errors[name], "note": self.notes.get(name)}
+            for name, value in self.values.items()
+        }
+        correlations = {name: dict(zip(self.values, row)) for name, row in zip(self.values, self.correlation.tolist())}
+        figures = {name: getattr(self, name) for name in ("aic", "converged", "distance", "evaluations")}
+        return {"parameters": parameters, "correlations": correlations, "log_evidence": self.log_likelihood, **figures}
+
+    def to_pandas(self) -> Any:
+        """A row for each parameter: its value, standard error and note."""
+        import pandas as pd
+
+        return pd.DataFrame.from_dict(self.summary()["parameters"], orient="index")
+
+    def plot(self, figure: Any = None) -> Any:
+        """Draw the diagnostics on a Matplotlib figure, by default a new one of pyplot's, and return it."""
+        from zakai.methods.fit_plots import SIZE, diagnostics_figure
+
+        if figure is None:
+            from matplotlib import pyplot
+
+            figure = pyplot.figure(figsize=SIZE)
+        return diagnostics_figure(figure, self)
+
+    def __repr__(self) -> str:
+        lines = [
+            f" {name} = {value:.6g} " + (f"({self.notes[name]})" if name in self.notes else f"± {error:.3g}")
+            for (name, value), error in zip(self.values.items(), self.standard_errors.values())
+        ]
+        state = "converged" if self.converged else f"within {self.distance:.2g} standard errors of the maximum"
+        return "\n".join([f"<Fit: log-likelihood {self.log_likelihood:.8g}, AIC {self.aic:.8g}, {state}", *lines]) + ">"

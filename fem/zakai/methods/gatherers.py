@@ -1,0 +1,76 @@
+"""What is gathered from a sweep's blocks besides the moments: the hook, and densities at points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from zakai.descriptions.field import AXES
+from zakai.descriptions.model import Point
+from zakai.parallel import largest, total
+from zakai.sweeps.block import Block
+from zakai.sweeps.sweep import Sweep
+
+
+class Gatherer:
+    """Sees each block of one law: the filter's going forward, or the smoother's going back. All is collective.
+
+    One that is made for the checking run too is held to the tolerance by its `errors`. A checkpoint holds the
+    attributes listed as `SAVED` and `NODAL`.
+    """
+
+    SAVED: tuple[str, ...] = ()
+    NODAL: tuple[str, ...] = ()
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.space = sweep, sweep.space
+
+    def add(self, block: Block) -> None:
+        raise NotImplementedError
+
+    def errors(self, fine: Gatherer) -> np.ndarray:
+        """At each reported time, the distance from a finer run in the units of the tolerance."""
+        return np.zeros(len(self.sweep.timeline.reports))
+
+    def reported(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the law table that a block holds, and where it holds them."""
+        reports = self.sweep.timeline.reports
+        rows = np.arange(*np.searchsorted(reports, [block.events.start, block.events.stop]))
+        return rows, reports[rows] - block.events.start
+
+
+Gather = Callable[[Sweep, bool], dict[str, Gatherer]]  # by name, for a sweep's filter (False) or smoother (True)
+
+
+class Densities(Gatherer):
+    """The density at `points` (m, d), of shape (times, m); NaN where the law is a point. Its unit is its peak."""
+
+    SAVED = ("values", "_peaks")
+
+    def __init__(self, sweep: Sweep, points: np.ndarray) -> None:
+        super().__init__(sweep)
+        self.points, self._probes, problem = points, sweep.space.probes(points), sweep.problem
+        self.values, self._peaks = np.zeros((len(problem.reported), len(points))), np.ones(len(problem.reported))
+        self._sharp = (problem.reported == problem.start) & isinstance(problem.model.prior, Point)
+        self._sharp &= not sweep.space.states
+
+    def add(self, block: Block) -> None:
+        space, (rows, local) = self.space, self.reported(block)
+        if len(rows):
+            density = block.density(space, local)
+            density = density / total(space.comm, density @ space.volumes)[:, None]
+            self.values[rows] = total(space.comm, (self._probes @ density.T).T).clip(0)
+            self.values[rows[self._sharp[rows]]] = np.nan
+            self._peaks[rows] = 1 if space.states else largest(space.comm, density.max(1, initial=0))
+
+    def errors(self, fine: Gatherer) -> np.ndarray:
+        assert isinstance(fine, Densities)
+        return np.where(self._sharp, 0, abs(self.values - fine.values).max(1) / fine._peaks)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Time by time, with the points in their order."""
+        problem = self.sweep.problem
+        stamps = np.repeat(problem.observations.clock.stamps(problem.reported), len(self.points))
+        places = np.tile(self.points.T, len(problem.reported))
+        return {"t": stamps, **dict(zip(AXES, places)), "density": self.values.ravel()}

@@ -1,0 +1,219 @@
+"""The observability gramian W(x, x′) = E exp ∫₀ᵀ h(X)·h(X′) dt, for independent copies of the state from x and x′.
+
+Here h is in units of the noise. By Itô's isometry μᵀWμ = μ(1)² + Ẽ∫|σ_t(h)|² dt, where σ solves Zakai's equation from
+the signed measure μ. So W solves W′ = 𝒜W + W𝒜ᵀ + (hhᵀ)∘W from 11ᵀ, and needs no sampling. It is kept as a factor,
+W = LᵀL, with as many rows as its spectrum needs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import count
+from math import exp, log
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from zakai.descriptions.field import Field
+from zakai.descriptions.model import Model
+from zakai.descriptions.observations import Observations
+from zakai.descriptions.solver import Solver
+from zakai.errors import Refusal
+from zakai.operators.space import Space, constants
+from zakai.parallel import largest, total
+from zakai.sweeps.control import Difference, converge
+from zakai.sweeps.flow import propagator_for
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.sweep import Sweep
+
+FLOOR = 1e-4  # of the largest eigenvalue: the least unit of error
+EXACT = 24  # states up to which one matrix exponential gives W
+RANGE = 650.0  # e-folds that arithmetic holds
+
+
+@dataclass(frozen=True, eq=False)
+class Gramian:
+    """W = Σ eigenvalue·ffᵀ over the rows f of `modes`, on this rank's nodes of `space`.
+
+    The modes are orthonormal in L²(prior), whose density is `root`²; on a chain, in the plain sum over states.
+    """
+
+    eigenvalues: np.ndarray
+    modes: np.ndarray
+    root: np.ndarray
+    space: Space
+
+    @property
+    def measures(self) -> np.ndarray:
+        """The densities mode·prior: the changes to the prior that the data show best."""
+        return self.modes * self.root**2
+
+    def energy(self, density: np.ndarray) -> float:
+        """μᵀWμ, for the density of a signed measure at the nodes. Collective."""
+        pairs = total(self.space.comm, self.modes @ self.space.weights(density))
+        return float(self.eigenvalues @ pairs**2)
+
+
+def gains(model: Model, sensor: Observations, x: np.ndarray, time: float = 0.0) -> np.ndarray:
+    """h over the noise at points x, of shape (channels, n)."""
+    values = constants(model, time)
+    rows = [h(x, values, model.states) / sensor.scale(i, model, x, values) for i, h in enumerate(sensor.h)]
+    return np.array([np.broadcast_to(row, x.shape[1:]) for row in rows])
+
+
+def chain_gramian(rates: sparse.csr_array, h: np.ndarray, horizon: float) -> np.ndarray:
+    """W of a small chain, from the exponential of the generator of both copies."""
+    from scipy.linalg import expm
+
+    pair = sparse.kronsum(rates, rates).toarray() + np.diag((h.T @ h).ravel())
+    with np.errstate(all="ignore"):
+        found = expm(horizon * pair).sum(1).reshape(rates.shape)
+    if not abs(found).max() < exp(RANGE):
+        raise _overflow(RANGE / np.linalg.eigvals(pair).real.max())
+    return (found + found.T) / 2
+
+
+def gramian(
+    model: Model, sensor: Observations, horizon: float, wanted: int, solver: Solver, comm: Any
+) -> tuple[Gramian, float]:
+    """W in low rank, and the estimated error of its `wanted` leading eigenvalues. Collective.
+
+    As h(x)·h(x′) ≤ (|h(x)|² + |h(x′)|²)/2, the paths that matter are among those weighed by exp ½∫|h|² dt. A sweep over
+    these shows where to refine, how wide a box to take, and in what norm to truncate.
+    """
+    running = Field(lambda x: (gains(model, sensor, x) ** 2).sum(0) / 2, "h")
+    end = (model.start or 0.0) + horizon
+    problem = Problem(model, times=np.array([end]), horizon=end, running=running, probed=sensor.fields, comm=comm)
+    growth: list[tuple[float, np.ndarray]] = []
+
+    def solve(sweep: Sweep) -> Gramian:
+        pair = _Pair(sweep, sensor)
+        pair.tilt(growth)
+        return pair.gramian()
+
+    def compare(coarse: Gramian, fine: Gramian) -> Difference:
+        size = min(wanted, max(len(coarse.eigenvalues), len(fine.eigenvalues)))
+        low, high = (np.pad(found.eigenvalues, (0, size))[:size] for found in (coarse, fine))
+        return Difference(float((abs(low - high) / np.maximum(high, FLOOR * high[0])).max()))
+
+    found = converge(problem, replace(solver, checkpoint=None, resume=False), solve, compare)
+    return found.answer, found.error
+
+
+class _Pair:
+    """Both copies of the state at one resolution: advance each, then weigh the pair, by Strang's splitting."""
+
+    def __init__(self, sweep: Sweep, sensor: Observations) -> None:
+        self.sweep, self.space, model = sweep, sweep.space, sweep.problem.model
+        gaps = sweep.timeline.gap[sweep.timeline.gap > 0]
+        self.step, self.spans = float(gaps[0]), gaps[0] * np.r_[0.5, np.ones(len(gaps) - 1), 0.5]
+        self.h = self.space.sample(lambda x: gains(model, sensor, x))
+        self.cut = max(exp(-sweep.flow.depth) * FLOOR / len(gaps), 1e-15)
+        depth, uses = min(sweep.flow.depth + log(len(gaps) / FLOOR) / 2, 36), np.full(8 * len(gaps), self.step)
+        self.propagator = propagator_for(sweep.flow.generator(0), depth, uses, options=sweep.solver.petsc)
+        self.root = self.importance = np.ones(len(self.space.alive))
+        self.norms = np.broadcast_to(self.root, (len(self.spans), len(self.root)))  # in which each step truncates
+        if isinstance(model.prior, Field) and not model.states:
+            root = np.sqrt(abs(self.space.interpolate(model.prior, constants(model, sweep.problem.start))))
+            self.root = root / np.sqrt(total(self.space.comm, root @ self.space.weights(root)))
+
+    def back(self, functions: np.ndarray, index: int) -> np.ndarray:
+        """The functions before the weight of this index acts."""
+        return (self.propagator.advance(functions, self.step, False) if index else functions) * self.space.alive
+
+    def tilt(self, growth: list[tuple[float, np.ndarray]]) -> None:
+        """Sweep the paths that matter. `growth` holds, for ever wider boxes, a bound on log tr W over time."""
+        space, sweep, comm = self.space, self.sweep, self.space.comm
+        if space.states:
+            return
+        future, potential, scale = np.ones(len(self.root)), (self.h**2).sum(0) / 2, 0.0
+        logs, futures = [], []
+        for index, span in enumerate(self.spans):
+            future = self.back(future, index) * np.exp((span * potential).clip(max=RANGE / 4))
+            size = largest(comm, abs(future * self.root).max(initial=1e-300))
+            future, scale = (future / size).clip(-1e150, 1e150), scale + 2 * log(size)
+            logs.append(scale)
+            futures.append(np.maximum(abs(future), exp(-min(scale / 2, RANGE))))
+        width = float(largest(comm, np.vstack([space.nodes, -space.nodes]).max(1, initial=-np.inf)).sum())
+        while growth and 1.15 * growth[-1][0] > width:
+            width = growth.pop()[0]
+        growth.append((width, np.interp(np.linspace(0, 1, 101), np.linspace(0, 1, len(logs)), logs)))
+        if len(growth) > 2:
+            first, second, third = (sizes for _, sizes in growth[-3:])
+            if third[-1] - second[-1] > max(second[-1] - first[-1], 20) and second[-1] > first[-1] + 1:
+                when = np.argmax(third - second > np.maximum(second - first, 10)) / 100 * self.spans.sum()
+                raise Refusal(
+                    f"the gramian is infinite from a horizon of roughly {when:.1g}: it grows without bound as the box "
+                    "widens, because h does; shorten the horizon, narrow the prior, bound h, or add reflecting walls"
+                )
+        initial = space.weights(self.root**2 * abs(future))
+        sweep.initial = initial / total(comm, initial.sum())
+        blocks = sweep.forward(keep=sweep.monitor is not None)
+        laws = np.vstack([block.law[sweep.timeline.gap[block.events] > 0] for block in blocks])
+        if sweep.monitor and sweep.trouble is None:
+            list(map(id, sweep.backward()))
+        cells = space.mass.rows.diagonal(space.mass.first) if space.mass else space.volumes
+        # W never exceeds the product of the futures. Measure it against them, under the smoother: law·future/future².
+        self.norms = np.sqrt(np.vstack([abs(space.density(laws[::-1])) / futures[:-1], self.root**2]) * cells)
+
+    def gramian(self) -> Gramian:
+        factor, scale, sweep = np.ones((1, len(self.root))), 0.0, self.sweep
+        if sweep.trouble is not None or (sweep.monitor and not sweep.solver.fixed and self._hopeless()):
+            return Gramian(np.full(1, np.nan), factor, self.root, self.space)
+        for index, span in enumerate(self.spans):
+            factor, self.importance = self.back(factor, index), self.norms[index]
+            factor /= (size := self._size(factor)) ** 0.5
+            scale += np.log(size)
+            for channel in self.h:
+                factor = self._weigh(factor, span**0.5 * channel)
+            if not scale + np.log(total(self.space.comm, np.square(factor * self.root).sum())) < RANGE:
+                raise _overflow(max(index, 1) * self.step)
+        rooted = factor * self.root
+        values, vectors = np.linalg.eigh(total(self.space.comm, rooted @ self.space.weights(rooted).T))
+        kept = np.flatnonzero(values > self.cut * values[-1])[::-1]
+        modes = (vectors[:, kept] / np.sqrt(values[kept])).T @ factor
+        skew = total(self.space.comm, (modes * self.root) ** 3 @ abs(self.space.volumes))
+        return Gramian(values[kept] * exp(scale), modes * np.where(skew < 0, -1, 1)[:, None], self.root, self.space)
+
+    def _hopeless(self) -> bool:
+        """Whether the sweep has shown that this space will not do."""
+        monitor = self.sweep.monitor
+        return bool(monitor and max(monitor.roughness.max() / 2, monitor.spill.max(initial=0)) > 0.5)
+
+    def _size(self, factor: np.ndarray) -> float:
+        return float(total(self.space.comm, np.square(factor * self.importance).sum()))
+
+    def _weigh(self, factor: np.ndarray, h: np.ndarray) -> np.ndarray:
+        """The factor of W∘exp(hhᵀ), whose rows are those of hᵏL/√k! for every k."""
+        term, rows = factor, [factor]
+        held = self._size(factor)
+        for k in count(1):
+            term = term * (h / k**0.5)
+            size = self._size(term)
+            if not self.cut * held < size < exp(RANGE):
+                break
+            rows.append(term)
+            held += size
+            if sum(map(len, rows)) > 2 * len(factor) + 24:
+                rows = [self._truncate(np.vstack(rows), held)]
+        return self._truncate(np.vstack(rows), held) if size < exp(RANGE) else term[:1] * np.inf
+
+    def _truncate(self, factor: np.ndarray, size: float) -> np.ndarray:
+        """The same W in fewer rows."""
+        space, budget = self.space, self.sweep.solver.memory
+        if (memory := 40e-9 * len(factor) * (space.size / space.comm.size + len(factor))) > budget:
+            raise Refusal(
+                f"the gramian needs {len(factor)} functions of {space.size:,} unknowns, or {memory:.2g} GB a rank, and "
+                f"the budget is {budget:g}; shorten the horizon, loosen the tolerance, or allow more memory or ranks"
+            )
+        weighed = factor * self.importance
+        values, vectors = np.linalg.eigh(total(space.comm, weighed @ weighed.T))
+        return space.comm.bcast(vectors[:, values > self.cut * size]).T @ factor
+
+
+def _overflow(time: float) -> Refusal:
+    return Refusal(
+        f"the gramian, which grows as fast as exp(t·h²/noise²), is infinite or past the range of arithmetic from a "
+        f"horizon of about {time:.2g}; shorten the horizon"
+    )

@@ -1,0 +1,118 @@
+"""Sampled paths, as tables and pictures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.descriptions.clock import Clock
+from zakai.descriptions.field import AXES
+from zakai.errors import InputError
+
+if TYPE_CHECKING:
+    from zakai.operators.space import Sketch
+
+MOST_NUMBERS = 100_000_000  # in the states of all paths
+SHOWN = 30  # paths in a picture
+
+
+@dataclass(frozen=True, eq=False)
+class Paths:
+    """Independent paths at `times`, the same on every rank.
+
+    `states` has the shape (count, times, d), and holds indices on a chain. After the last datum a wall may absorb a
+    path, which is NaN from then on.
+    """
+
+    times: np.ndarray
+    states: np.ndarray
+    clock: Clock = field(default_factory=Clock)
+    model: Any = None
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """The columns `path`, `t`, `x` and so on, path by path."""
+        path, row = np.nonzero(~np.isnan(self.states[..., 0]))
+        return {"path": path, "t": self.clock.stamps(self.times)[row], **dict(zip(AXES, self.states[path, row].T))}
+
+    def to_pandas(self) -> Any:
+        """The table as a data frame."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self.table())
+        return frame.assign(t=frame.t.dt.tz_localize("UTC")) if self.clock.zoned else frame
+
+    def plot(self, ax: Any = None, axis: str | None = None, most: int = SHOWN) -> Any:
+        """Draw some paths on a Matplotlib axis, and return it: in the plane, or one `axis` against time."""
+        from zakai.methods import plots
+
+        names = list(AXES[: self.states.shape[2]])
+        if axis not in (None, *names):
+            raise InputError(f"axis: expected one of {', '.join(names)}, got {axis!r}")
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.gca()
+        most = max(min(most, 20_000 // len(self.times)), 1)
+        states = self._broken(self.states[:most].astype(float))
+        for index, path in enumerate(states):
+            style = {"color": plots.BLUE, "linewidth": 0.6, "alpha": 0.4}
+            if index == 0:
+                style = {"color": plots.ORANGE, "linewidth": 1.0, "zorder": 3}
+            if axis is None and len(names) == 2:
+                ax.plot(*path.T, **style)
+            else:
+                joints = "steps-post" if self.states.dtype.kind == "i" else "default"
+                series = path[:, names.index(axis or "x")]
+                ax.plot(self.clock.stamps(self.times), series, drawstyle=joints, **style)
+        ax.set(xlabel="x", ylabel="y")
+        if axis is not None or len(names) != 2:
+            ax.set_ylabel(axis or "x")
+            plots.time_axis(ax, self.clock)
+        return ax
+
+    def figure(self, sketch: Sketch | None = None) -> Any:
+        """Some paths against time; in the plane over the domain, whose walls a `sketch` of a mesh gives."""
+        from zakai.methods import maps, plots
+
+        d = self.states.shape[2]
+        if d == 2:
+            page = plots.figure(6.4, 5.6)
+            axes = [self.plot(page.add_axes((0.12, 0.1, 0.85, 0.84)))]
+            if sketch is not None and sketch.axes is None:
+                axes[0].plot(*maps.walls(sketch).T, color="0.2", linewidth=0.8)
+                axes[0].set_aspect("equal", "datalim")
+        else:
+            page = plots.figure(7.5, 2.2 + 1.2 * d)
+            axes = [self.plot(ax, name) for ax, name in zip(plots.stack(page, d, 0.85, 7.3, 0.55, 1.8 + 1.2 * d), AXES)]
+            for ax in axes[:-1]:
+                ax.set_xlabel("")
+        axes[0].set_title("Sampled paths")
+        return page
+
+    def _broken(self, states: np.ndarray) -> np.ndarray:
+        """With gaps where a path goes round a periodic axis."""
+        for i, name in enumerate(AXES[: states.shape[2]]):
+            if getattr(self.model, "boundary", {}).get(f"{name}_min") == "periodic":
+                states[:, 1:][abs(np.diff(states[..., i])) > np.ptp(self.model.domain.bounds[i]) / 2] = np.nan
+        return states
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} paths in {self.states.shape[2]}D at {len(self.times)} times>"
+
+
+def check_request(count: Any, seed: Any, width: int) -> None:
+    """Refuse a bad count or seed, and more paths of `width` numbers than may be held."""
+    for label, value in ("paths", count), ("seed", seed):
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
+            raise InputError(f"{label}: expected a whole number, 0 or more, got {value!r}")
+    if count * width > MOST_NUMBERS:
+        raise InputError(
+            f"paths: {count:,} paths of {width:,} numbers each are over the limit of {MOST_NUMBERS:,} numbers; ask for "
+            "fewer, and draw the rest with other seeds"
+        )

@@ -1,0 +1,201 @@
+"""Filter stability: how fast a filter that starts from a wrong prior comes to agree with the right one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.field import Field, number, numbers
+from zakai.descriptions.model import Chain, Diffusion, Model, Point
+from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError, suggest
+from zakai.methods.divergences import DIVERGENCES, Twins, tilted
+from zakai.methods.gramian import gains
+from zakai.methods.stability_bounds import Bounds, bounds
+from zakai.methods.stability_means import Study, is_blind, snapped
+from zakai.methods.subspaces import classes
+from zakai.operators.space import Unseen, constants
+from zakai.operators.states import States
+from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble_means import Mean
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import first_resolution
+
+ROWS = 10  # even steps to the horizon at which results are always reported
+MAX_PATHS = 10**9
+
+
+@dataclass(frozen=True, eq=False)
+class Stability:
+    """Expectations under the right prior at each of `times`, by name in `values`, with their `standard_errors`.
+
+    A divergence that was asked for but starts infinite may be NaN later on. `rates` holds, for those that decay, the
+    rate fitted to the later half of their fall and its standard error. A chain with constant rates has `bounds`.
+    `error_estimate` is the worst bias plus four standard errors, in the units of the tolerance.
+    """
+
+    times: np.ndarray
+    values: dict[str, np.ndarray]
+    standard_errors: dict[str, np.ndarray]
+    rates: dict[str, tuple[float, float]]
+    bounds: Bounds | None
+    paths: int
+    error_estimate: float
+    unknowns: int
+    ranks: int
+    seconds: float
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.values[name]
+
+    @property
+    def rate_bound(self) -> float | None:
+        """The best c for which min(dμ/dν)·E χ²_t ≤ e^(−ct) χ²_0 is known to hold."""
+        return self.bounds.best if self.bounds else None
+
+    def table(self) -> dict[str, np.ndarray]:
+        errors = {f"{name}_standard_error": errors for name, errors in self.standard_errors.items()}
+        return {"t": self.times, **self.values, **errors}
+
+    def summary(self) -> dict[str, Any]:
+        found = {name: getattr(self, name) for name in ("rate_bound", "paths", "error_estimate", "unknowns")}
+        found["fitted_rates"] = {name: dict(zip(("value", "standard_error"), r)) for name, r in self.rates.items()}
+        if self.bounds:
+            found |= {"uniform_rates": self.bounds.uniform, "asymptotic_rates": self.bounds.asymptotic}
+        return found | {"ranks": self.ranks, "seconds": self.seconds}
+
+
+def stability(
+    model: Model,
+    sensor: Path | Samples,
+    wrong_prior: Any,
+    horizon: float,
+    *,
+    times: Any = (),
+    step: float | None = None,
+    divergences: Sequence[str] = DIVERGENCES,
+    paths: int | None = None,
+    seed: int = 0,
+    tolerance: float | None = None,
+    solver: Solver | None = None,
+) -> Stability:
+    """The expected divergences of the filter from the filter with `wrong_prior`, on the model's own data. Collective.
+
+    `sensor` is a `Path` without data, or `Samples` that come every `step`. `divergences` are among chi2, kl and tv, and
+    data: the KL divergence between the two priors' laws of the path so far. A chain with several ergodic classes
+    adds detection: the chance that the wrong filter gives to the class in which the state will end.
+
+    Bias plus four standard errors is within the tolerance of each value's own size, or of a floor where that is more.
+    The floor is a hundredth of the start, or of 1 if that is less; a tenth for TV. Giving `paths` lifts the promise.
+    """
+    began, solver = time.perf_counter(), Solver.of(solver, tolerance)
+    wrong, names = model.law(wrong_prior, "wrong_prior"), list(dict.fromkeys(divergences))
+    problem = _problem(model, sensor, horizon, times, step)
+    _require(problem, names, paths, seed)
+    found, limits, absorption = list(names), None, None
+    also: list[Field] = []
+    if isinstance(model, Chain):
+        limits, absorption = _theory(model, sensor, wrong)
+        found += ["detection"] * (absorption is not None)
+    elif isinstance(model, Diffusion):
+        _require_decay(problem, wrong, solver)
+        tilt = tilted(model, wrong) if "chi2" in names else None
+        if tilt is None or np.isinf(_first_chi2(problem, wrong, solver)):
+            found = [name for name in names if name != "chi2"] or ["tv"]
+        else:
+            also.append(tilt)
+    means = Study(problem, wrong, found, solver, seed, step, also, absorption).means(paths)
+    with np.errstate(invalid="ignore"):
+        mean = Mean.of(means.replicates)
+    unknown = np.append(np.inf, np.full(len(problem.reported) - 1, np.nan))
+    values, errors = dict.fromkeys(names, unknown), dict.fromkeys(names, unknown * np.nan)
+    values |= dict(zip(found, mean.value.T))
+    errors |= dict(zip(found, mean.standard_error.T))
+    fits = {name: _fit(problem.reported, means.replicates[..., i], means.floors[i]) for i, name in enumerate(found)}
+    rates = {name: fit for name, fit in fits.items() if fit and name in DIVERGENCES}
+    size, seconds = means.space.size, time.perf_counter() - began
+    return Stability(
+        problem.reported, values, errors, rates, limits, means.paths, means.error, size, problem.comm.size, seconds
+    )
+
+
+def _problem(model: Model, sensor: Path | Samples, horizon: float, times: Any, step: float | None) -> Problem:
+    if not isinstance(sensor, Path | Samples) or len(sensor.times) or "log_likelihood" in getattr(sensor, "extras", {}):
+        raise InputError("sensor: expected a Path or Samples with h and noise alone, without data or log_likelihood")
+    start, horizon, times = model.start or 0.0, number(horizon, "horizon"), np.unique(numbers(times, "times"))
+    if horizon <= start:
+        raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
+    even = np.linspace(start, horizon, ROWS + 1)
+    even[1:-1] = snapped(even[1:-1], np.union1d(times, [horizon]), horizon - start)
+    problem = Problem(model.replace(start=start), sensor, np.union1d(even, times), horizon)
+    if isinstance(sensor, Path) and step is not None:
+        raise InputError('step: a path is seen all the time; remove step, or set kind = "samples"')
+    if isinstance(sensor, Samples) and not is_blind(problem):
+        if step is None:
+            raise InputError('step: samples need the time between them; give step, or set kind = "path"')
+        number(step, "step", positive=True)
+    return problem
+
+
+def _require(problem: Problem, names: list[str], paths: int | None, seed: int) -> None:
+    known = (*DIVERGENCES, "data")
+    for name in [name for name in names or [""] if name not in known]:
+        raise InputError(f"divergences: unknown name {name!r}; {suggest(str(name), known)}")
+    absorbs = "absorbing" in getattr(problem.model, "boundary", {}).values()
+    if "data" in names and (absorbs or not isinstance(problem.observations, Path)):
+        raise InputError('divergences: data needs kind = "path" and walls that do not absorb; leave it out')
+    for label, value, least, most in ("paths", 1 if paths is None else paths, 1, MAX_PATHS), ("seed", seed, 0, 2**63):
+        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
+            raise InputError(f"{label}: expected a whole number from {least} to {most:.0e}, got {value!r}")
+
+
+def _theory(model: Chain, sensor: Path | Samples, wrong: Field | Point) -> tuple[Bounds | None, np.ndarray | None]:
+    """A chain's bounds; and, if it has several ergodic classes, the chances of ending in each."""
+    space, values = States(model.states, MPI.COMM_SELF), constants(model, model.start or 0.0)
+    try:
+        priors = space.law(model.prior, values), space.law(wrong, values, "wrong_prior")
+    except Unseen as unseen:
+        raise InputError(f"{unseen.args[0].label}: it is 0 on every state; give some state a weight") from None
+    if any("t" in field.names for field in model.coefficients):
+        return None, None
+    steady = isinstance(sensor, Path) and not any("t" in field.names for field in sensor.fields)
+    rates = model.rates_at(values)
+    absorption = classes(rates).absorption
+    limits = bounds(rates, gains(model, sensor, space.nodes) if steady else None, *priors)
+    return limits, absorption if len(absorption) > 1 else None
+
+
+def _require_decay(problem: Problem, wrong: Field | Point, solver: Solver) -> None:
+    try:
+        first_resolution(Problem(problem.model.replace(prior=wrong), times=problem.reported), solver)
+    except InputError as error:
+        raise InputError(f"wrong_{error}" if str(error).startswith("prior") else str(error)) from None
+
+
+def _first_chi2(problem: Problem, wrong: Field | Point, solver: Solver) -> float:
+    """χ² at the start, roughly."""
+    probed = [wrong] if isinstance(wrong, Field) else []
+    bare = Problem(problem.model, times=problem.reported, probed=probed, comm=MPI.COMM_SELF)
+    start = first_resolution(bare, solver)
+    try:
+        return float(Twins(Batch(bare, start.layout.space(start.degree), np.inf), wrong, ["chi2"]).initial[0])
+    except Unseen:
+        return 0.0
+
+
+def _fit(times: np.ndarray, replicates: np.ndarray, floor: float) -> tuple[float, float] | None:
+    """The rate of the best exponential through the later half of the values above the floor, and its standard error."""
+    mean = replicates.mean(0)
+    rows = np.flatnonzero(np.isfinite(mean) & (mean > floor))
+    if len(rows) < 2:
+        return None
+    rows = rows[times[rows] >= min((times[rows[0]] + times[rows[-1]]) / 2, times[rows[-2]])]
+    slope = np.linalg.pinv(np.c_[times[rows] - times[rows].mean(), np.ones(len(rows))])[0]
+    return float(-slope @ np.log(mean[rows])), float(Mean.of(replicates[:, rows] / mean[rows] @ slope).standard_error)

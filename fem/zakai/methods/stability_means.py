@@ -1,0 +1,263 @@
+"""The means of `Twins` over the data, to a tolerance: the choice of space, of time step and of the number of paths."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, log, log2, sqrt
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.field import Field
+from zakai.descriptions.model import Point
+from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.solver import Solver
+from zakai.errors import Refusal
+from zakai.methods.divergences import Twins
+from zakai.methods.gramian import gains
+from zakai.operators.space import Space
+from zakai.operators.states import States
+from zakai.parallel import largest
+from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble_means import Mean, afford, increments, replicate
+from zakai.sweeps.ensemble_space import resolve
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import is_fixed
+
+FLOOR, EXACT_FLOOR = 1e-2, 1e-8  # of the start: the least unit of error, with sampling and without
+REPLICATES = 24
+FEWEST, MOST = 32, 2**15  # paths in a replicate
+SPACE, TIME = 0.25, 0.2  # their shares of the tolerance
+PATIENCE = 1800.0  # seconds of sampling still to do, past which a request is refused
+logger = logging.getLogger("zakai")
+
+
+@dataclass(frozen=True, eq=False)
+class Means:
+    """`replicates` (count, times, names) are independent estimates from `paths` in all. `error` is the worst bias
+    plus four standard errors, over `units` (times, names). `floors` are the least units.
+    """
+
+    replicates: np.ndarray
+    floors: np.ndarray
+    error: float
+    paths: int
+    steps: int
+    space: Space
+
+
+class Study:
+    """The `names` of `Twins` for a problem whose observations are a sensor alone. Collective.
+
+    A sensor of `Samples` gives one every `step`. `also` are further priors whose filters the space must suit.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        wrong: Field | Point,
+        names: Sequence[str],
+        solver: Solver,
+        seed: int,
+        step: float | None = None,
+        also: Sequence[Field] = (),
+        classes: Any = None,
+    ) -> None:
+        self.wrong, self.names, self.seed, self.also, self.classes = wrong, names, seed, also, classes
+        self.solver, self.comm = replace(solver, checkpoint=None, resume=False), problem.comm
+        self.blind, self.interval = is_blind(problem), step
+        self.problem = replace(problem, observations=Path(h=0.0)) if self.blind else problem
+        self.sampled = isinstance(self.problem.observations, Samples)
+        self.reported, length = problem.reported, problem.finish - problem.start
+        self.step = np.inf if self.blind and problem.model.states else length / 10
+        if self.sampled:
+            assert step
+            afford(200 * length / step, solver, f"{length / step:.3g} samples", "take a longer step")
+            self.sample_times = problem.start + step * np.arange(1, int(length / step + 1e-9) + 1)
+            self.sample_times = snapped(self.sample_times, self.reported, length)
+            self.problem = replace(problem, times=np.union1d(self.reported, self.sample_times))
+        self._rows = np.searchsorted(self.problem.reported, self.reported)
+
+    def means(self, paths: int | None = None) -> Means:
+        """Collective. A given number of `paths` leaves the error estimated, but not controlled."""
+        space, in_space = self._space()
+        tolerance, fixed = self.solver.tolerance, self.solver.substeps is not None
+        budget = tolerance - (0 if is_fixed(self.problem, self.solver) else in_space)
+        count = 1 if self.blind else FEWEST if paths is None else 2 ** max(ceil(log2(paths / REPLICATES)), 1)
+        wanted, split, round_ = 2 if self.blind else REPLICATES, self.solver.substeps or 1, 0
+        count, wanted = min(count, MOST), wanted * max(count // MOST, 1)
+        sums: list[np.ndarray] = []
+        while True:
+            if not sums:
+                round_, twins = round_ + 1, self._pair(space, split, count)
+                floors = self._floors(twins[0])
+            began, indices = time.perf_counter(), range(len(sums), wanted)
+            sums += replicate(self.comm, lambda i: self._replicate(twins, count, (self.seed, round_, i)), indices)  # noqa: B023
+            seconds = largest(self.comm, time.perf_counter() - began) / (len(indices) * count)
+            fine, some, coarse = _ratios(np.array(sums))
+            mean, shift = self._checked(fine), Mean.of(np.where(some == coarse, 0, some - coarse))
+            with np.errstate(invalid="ignore"):
+                units = np.maximum(mean.value, floors)
+                scatter, miss, doubt = (
+                    np.where(np.isfinite(units), part / units, 0)
+                    for part in (4 * mean.standard_error, abs(shift.value) / 3, shift.standard_error / 3)
+                )
+            errors = scatter + 1.5 * miss + doubt  # the steps err as their square; the rest is a margin
+            logger.info(
+                "%d paths, %d steps: 4 standard errors %.2g, bias %.2g", wanted * count, len(twins[0].batch),
+                scatter.max(), miss.max(),
+            )  # fmt: skip
+            sure = float((miss - 3 * doubt).max()) / max(tolerance, 0 if paths is None else scatter.max())
+            if not fixed and errors.max() > budget and sure > TIME / 1.5:
+                factor = min(1.2 * sqrt(sure * 1.5 / TIME), 8)
+                self._be_patient(seconds * wanted * count * factor, f"{len(twins[0].batch) * factor:.2g} steps", errors)
+                split, sums = ceil(split * factor), []
+                continue
+            errors, limit = (scatter, tolerance) if fixed else (errors, budget)
+            if paths is not None or self.blind or errors.max() <= limit:
+                error = float((scatter + 1.5 * miss + doubt).max()) + in_space
+                return Means(fine, floors, error, wanted * count * (not self.blind), len(twins[0].batch), space)
+            # More paths in a replicate gain more than more replicates do: assume little, and look again.
+            excess = errors.max() / limit
+            least = wanted * count * excess**1.5
+            self._be_patient(seconds * least, f"{least:.2g} paths or more", errors)
+            if count < self._most(twins[0]) and excess > 1.3:
+                count, sums = min(count * 2 ** min(ceil(1.5 * log2(excess)), 4), self._most(twins[0])), []
+                wanted = REPLICATES
+            else:
+                wanted = REPLICATES // 2 * ceil(min(1.1 * excess**2, 8) * wanted / (REPLICATES // 2))
+
+    def _floors(self, twins: Twins) -> np.ndarray:
+        start = Twins(twins.batch, self.wrong, ["chi2", "kl", "tv"]).initial.clip(1e-20, 1)
+        floors = dict(zip(("chi2", "kl", "tv"), start * (EXACT_FLOOR if self.blind else FLOOR)))
+        floors |= {"tv": start[2] * sqrt(EXACT_FLOOR if self.blind else FLOOR), "data": floors["kl"], "detection": 1.0}
+        return np.array([floors[name] for name in self.names])
+
+    def _space(self) -> tuple[Space, float]:
+        problem, model, sensor = self.problem, self.problem.model, self.problem.observations
+        if model.states:
+            space = States(model.states, MPI.COMM_SELF)
+            if isinstance(sensor, Path) and not self.blind:  # a step must not tell the states apart by itself
+                contrast = np.square(np.ptp(gains(model, sensor, space.nodes, problem.start), axis=1)).sum()
+                self.step = min(self.step, 2 / (contrast or 1e-300))
+            return space, 0.0
+        if self.sampled:  # the cells follow a path that tells as much as the samples do
+            h = [lambda x, i=i: gains(model, sensor, x, problem.start)[i] for i in range(len(sensor.h))]
+            problem = replace(problem, observations=Path(h=h, noise=sqrt(self.interval or 1)), probed=sensor.fields)
+            data = self._draw(16, (self.seed, 0))
+
+        def measure(batch: Batch, innovations: np.ndarray) -> np.ndarray:
+            twins = self._twins(batch.space, 1, batch.flow.depth) if self.sampled else self._twins_on(batch)
+            sums = twins.of_samples(*data) if self.sampled else twins.of_path(innovations)
+            found = np.nan_to_num(_ratios(sums[None, None, self._rows])[0, 0], nan=np.nan)
+            return np.log(abs(found) + self._floors(twins) / 2) * 1.5
+
+        solver = replace(self.solver, tolerance=max(SPACE * self.solver.tolerance, 1e-12))
+        try:
+            found = resolve(problem, solver, self.step, measure, [self.wrong, *self.also], 1 if self.blind else 16)
+        except Refusal as refusal:
+            raise Refusal(
+                f"{refusal}. χ² and KL need the wrong filter's far tails: leave them out of divergences"
+            ) from None
+        return found.space, found.error
+
+    def _twins_on(self, batch: Batch) -> Twins:
+        return Twins(batch, self.wrong, self.names, self.classes, 12 if self.blind else 2)
+
+    def _twins(self, space: Space, split: int, depth: float) -> Twins:
+        return self._twins_on(Batch(self.problem, space, self.step, split, depth, self.solver.petsc))
+
+    def _pair(self, space: Space, split: int, count: int) -> list[Twins]:
+        """The twins that are reported; and, if time is approximated, those with steps twice as long."""
+        steps = 2 * split * ((self.problem.finish - self.problem.start) / self.step + len(self.problem.reported))
+        what = f"{steps:,.0f} steps on {space.size:,} unknowns"
+        afford(
+            steps * (40 + 4 * count * len(self.problem.observations.h)) + 600 * space.size,
+            self.solver,
+            what,
+            "ask for less",
+        )
+        depth = min(log(1e4 / self.solver.tolerance) + 20 * bool(space.states), 36)
+        exact = (self.sampled or self.blind) and not self.problem.varying
+        return [self._twins(space, parts * split, depth) for parts in ([1] if exact else [2, 1])]
+
+    def _most(self, twins: Twins) -> int:
+        """The most paths whose data a replicate can hold."""
+        room = min(self.solver.memory, 0.5) * 1e9 / (48 * len(twins.batch) * twins.batch.channels)
+        return min(2 ** int(log2(max(room, FEWEST))), MOST)
+
+    def _draw(self, count: int, seed: tuple[int, ...]) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        from zakai.methods.simulation import simulate_ensemble
+
+        problem, state = self.problem, int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        assert self.interval
+        drawn = simulate_ensemble(
+            problem.model, problem.observations, problem.finish, self.interval, count, state,
+            tolerance=self.solver.tolerance / 4, comm=MPI.COMM_SELF,
+        )  # fmt: skip
+        return problem.observations, self.sample_times, drawn.values[:, 1:], drawn.absorbed
+
+    def _replicate(self, twins: list[Twins], count: int, seed: tuple[int, ...]) -> np.ndarray:
+        """Sums over all the paths; over the first quarter; and over that quarter with the longer steps."""
+        part = max(count // 4, min(count, 16))
+        if self.sampled:
+            sensor, times, values, absorbed = self._draw(count, seed)
+            runs = [lambda rows, t=t: t.of_samples(sensor, times, values[rows], absorbed[rows]) for t in twins]
+        else:
+            grids, channels = [t.batch.edges for t in twins], twins[0].batch.channels
+            rises = (
+                [np.zeros((len(g) - 1, 1, 1)) for g in grids]
+                if self.blind
+                else increments(grids, channels, count, seed)
+            )
+            runs = [lambda rows, t=t, r=r: t.of_path(r[:, rows]) for t, r in zip(twins, rises)]  # type: ignore[misc]
+        some = runs[0](slice(part))
+        every = some + runs[0](slice(part, None)) if part < count else some
+        return np.array([every, some, runs[1](slice(part)) if len(runs) > 1 else some])[:, self._rows]
+
+    def _checked(self, replicates: np.ndarray) -> Mean:
+        for row in np.flatnonzero(np.isnan(replicates).any((0, 2)))[:1]:
+            raise Refusal(
+                f"the filters break down by t = {self.reported[row]:.6g}: no path survives, or the data are impossible "
+                "under the wrong prior; shorten the horizon, or widen wrong_prior"
+            )
+        with np.errstate(invalid="ignore"):
+            return Mean.of(replicates)
+
+    def _be_patient(self, seconds: float, need: str, errors: np.ndarray) -> None:
+        if seconds > PATIENCE:
+            row, column = np.unravel_index(errors.argmax(), errors.shape)
+            raise Refusal(
+                f"the tolerance {self.solver.tolerance:g} needs {need}, over {seconds / 3600:.2g} hours, for "
+                f"{self.names[column]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the number of paths, "
+                "leave that out of divergences, or use more ranks"
+            )
+
+
+def is_blind(problem: Problem) -> bool:
+    """Whether the sensor is the same in every state, so that the data do not matter."""
+    fields, states = problem.observations.fields, problem.model.states
+    return not any(
+        f.axes or (states and isinstance(f.source, list | tuple | np.ndarray) and len(set(f.source)) > 1)
+        for f in fields
+    )
+
+
+def snapped(times: np.ndarray, given: np.ndarray, length: float) -> np.ndarray:
+    """The times, with those that differ only by rounding from one of the ascending `given` replaced by it."""
+    near = given[np.searchsorted(given, times - 1e-9 * length).clip(max=len(given) - 1)]
+    return np.where(abs(near - times) <= 1e-9 * length, near, times)
+
+
+def _ratios(sums: np.ndarray) -> np.ndarray:
+    """From sums (replicates, runs, times, names + 1), estimates (runs, replicates, times, names) whose mean is the
+    ratio of all the sums, and whose scatter gives its error.
+    """
+    values, weights = sums[..., :-1], sums[..., -1:]
+    with np.errstate(all="ignore"):
+        mean = values.sum(0) / weights.sum(0)
+        return np.where(np.isinf(mean), mean, mean + (values - mean * weights) / weights.mean(0)).swapaxes(0, 1)
