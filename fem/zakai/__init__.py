@@ -32,7 +32,7 @@ _PUBLIC = {
     "command.running": "run_case",
     "methods.loading": "load",
     "methods.results": "Law Posterior",
-    "methods.stability": "Stability stability",
+    "methods.stability.forgetting": "Stability stability",
     "methods.simulation": "Ensemble Simulation simulate simulate_ensemble",
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names.split()}

@@ -16,11 +16,11 @@ from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, suggest
-from zakai.methods.divergences import DIVERGENCES, Twins, tilted
-from zakai.methods.gramian import gains
-from zakai.methods.stability_bounds import Bounds, bounds
-from zakai.methods.stability_means import Study, is_blind, snapped
-from zakai.methods.subspaces import classes
+from zakai.methods.stability.divergences import DIVERGENCES, Twins, tilted
+from zakai.methods.observability.gramian import gains
+from zakai.methods.stability.bounds import Bounds, bounds
+from zakai.methods.stability.means import Study, is_blind, snapped
+from zakai.methods.observability.subspaces import classes
 from zakai.operators.space import Unseen, constants
 from zakai.operators.states import States
 from zakai.sweeps.ensemble import Batch

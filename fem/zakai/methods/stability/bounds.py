@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from zakai.methods.subspaces import classes
+from zakai.methods.observability.subspaces import classes
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,8 +17,8 @@ from zakai.descriptions.model import Point
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
-from zakai.methods.divergences import Twins
-from zakai.methods.gramian import gains
+from zakai.methods.stability.divergences import Twins
+from zakai.methods.observability.gramian import gains
 from zakai.operators.space import Space
 from zakai.operators.states import States
 from zakai.parallel import largest

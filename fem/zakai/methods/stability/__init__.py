@@ -1,0 +1,1 @@
+"""How fast a filter forgets its prior."""
