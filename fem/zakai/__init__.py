@@ -27,6 +27,8 @@ _PUBLIC = {
     "methods.eigen": "eigen",
     "methods.eigen_results": "Eigenpairs",
     "methods.reference": "Benes Linear",
+    "methods.fit.estimate": "Fit fit",
+    "methods.fit.likelihood": "Likelihood",
     "descriptions.table": "read_table",
     "command.case": "Case",
     "command.running": "run_case",

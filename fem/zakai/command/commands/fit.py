@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 
 def run(case: Case, report: Report) -> None:
     from zakai.command.commands import smooth
-    from zakai.methods import fit_plots, plots
-    from zakai.methods.fitting import fit
+    from zakai.methods.fit.plots import SIZE, diagnostics_figure
+    from zakai.methods.plots import figure
+    from zakai.methods.fit.estimate import fit
 
     keys = case.table("fit", "free")
     series = case.series(keys["id"]) if "id" in keys else {None: case.observations}
     found = fit(case.model, series, keys["free"], keys.get("bounds"), solver=case.solver)
-    report.picture("fit", lambda: fit_plots.diagnostics_figure(plots.figure(*fit_plots.SIZE), found))
+    report.picture("fit", lambda: diagnostics_figure(figure(*SIZE), found))
     parts = []
     for number, (name, observations) in enumerate(series.items(), 1):
         fitted, part = copy.copy(case), report if name is None else copy.copy(report)

@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from zakai.errors import Refusal
-from zakai.methods.fit_chart import Chart, one_signed
-from zakai.methods.fit_curvature import FLAT, Curvature
-from zakai.methods.likelihood import Evaluation, Likelihood
+from zakai.methods.fit.chart import Chart, one_signed
+from zakai.methods.fit.curvature import FLAT, Curvature
+from zakai.methods.fit.likelihood import Evaluation, Likelihood
 
 ROUNDS = 30
 RADIUS = 1.5  # how far a chart's coordinates may move before the resolution adapts again

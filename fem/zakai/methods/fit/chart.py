@@ -11,7 +11,7 @@ import numpy as np
 
 from zakai.descriptions.field import Field
 from zakai.errors import InputError, suggest
-from zakai.methods.likelihood import Likelihood
+from zakai.methods.fit.likelihood import Likelihood
 from zakai.operators.space import Unseen
 from zakai.parallel import together, total
 

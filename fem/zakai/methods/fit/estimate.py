@@ -13,9 +13,9 @@ from zakai.descriptions.model import Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, suggest
 from zakai.methods.filtering import smooth
-from zakai.methods.fit_chart import read_bounds
-from zakai.methods.fit_search import Search
-from zakai.methods.likelihood import Data, Likelihood
+from zakai.methods.fit.chart import read_bounds
+from zakai.methods.fit.search import Search
+from zakai.methods.fit.likelihood import Data, Likelihood
 from zakai.methods.results import Posterior
 
 
@@ -125,7 +125,7 @@ class Fit:
 
     def plot(self, figure: Any = None) -> Any:
         """Draw the diagnostics on a Matplotlib figure, by default a new one of pyplot's, and return it."""
-        from zakai.methods.fit_plots import SIZE, diagnostics_figure
+        from zakai.methods.fit.plots import SIZE, diagnostics_figure
 
         if figure is None:
             from matplotlib import pyplot

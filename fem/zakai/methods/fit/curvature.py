@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from zakai.errors import Refusal
-from zakai.methods.fit_chart import Chart
+from zakai.methods.fit.chart import Chart
 
 FLAT = 0.04  # a curvature below this, in a chart's units, bounds nothing: the standard error is five units or more
 WEAK = 0.1  # an eigenvalue of the scaled curvature below this is measured again, with more care

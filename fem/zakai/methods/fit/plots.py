@@ -9,7 +9,7 @@ import numpy as np
 from zakai.methods import plots
 
 if TYPE_CHECKING:
-    from zakai.methods.fitting import Fit
+    from zakai.methods.fit.estimate import Fit
 
 SIZE = (9.0, 5.2)
 LAGS = 30
