@@ -10,11 +10,11 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning import around
-from zakai.methods.conditioning_futures import as_probes
+from zakai.methods.conditioning.transform import around
+from zakai.methods.conditioning.futures import as_probes
 from zakai.methods.gatherers import Densities, Gatherer
 from zakai.methods.paths import check_request
-from zakai.methods.stops import Stops
+from zakai.methods.paths.stops import Stops
 
 if TYPE_CHECKING:
     from zakai.methods.results import Law, Posterior
@@ -42,7 +42,7 @@ class Extras:
         domain = getattr(problem.model, "domain", None)
         self.coast: Any = domain if hasattr(domain, "unproject") else None
         if self.coast is not None:
-            from zakai.methods import tracks
+            from zakai.methods.tracking import tracks
 
             self.areas = tracks.as_areas(self.coast, areas or {})
             self.levels = tracks.as_levels(tracks.LEVELS if levels is None else levels)
@@ -62,7 +62,7 @@ class Extras:
         if smoother and sweep.final and self.count:
             found["stops"] = Stops(sweep)
         if self.coast is not None:
-            from zakai.methods.whereabouts import Inside, Modes, Spent
+            from zakai.methods.tracking.whereabouts import Inside, Modes, Spent
 
             found |= {"modes": Modes(sweep)} if sweep.final else {}
             found |= {"spent": Spent(sweep)} if smoother and sweep.final else {}
@@ -77,11 +77,11 @@ class Extras:
             probes = found["probes"].table()
             probes |= {"filter_density": gathered[0]["probes"].values.ravel()} if len(laws) > 1 else {}
         if "stops" in found:
-            from zakai.methods.sampling import follow
+            from zakai.methods.paths.sampling import follow
 
             paths = follow(found["stops"], resolution.layout, laws[1], self.count, self.seed)
         if "spent" in found:
-            from zakai.methods.tracks import Track
+            from zakai.methods.tracking.tracks import Track
 
             data, duration = self.problem.observations, self.problem.finish - self.problem.start
             fixes = data.values[data.observed] if [h.source for h in data.h] == ["x", "y"] else np.zeros((0, 2))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def run(case: Case, report: Report) -> None:
-    from zakai.methods.eigen import eigen
+    from zakai.methods.eigen.search import eigen
 
     found = eigen(case.model, **case.table("eigen"), probes=case.table("output").get("probes"), solver=case.solver)
     found.write(report)

@@ -14,11 +14,11 @@ from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Chain, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning_futures import values_at
+from zakai.methods.conditioning.futures import values_at
 from zakai.methods.results import Law
 
 if TYPE_CHECKING:
-    from zakai.methods.conditioning import Transform
+    from zakai.methods.conditioning.transform import Transform
     from zakai.methods.paths import Paths
     from zakai.methods.report import Report
     from zakai.operators.space import Space
@@ -68,7 +68,7 @@ class Conditioned:
     @cached_property
     def model(self) -> Model:
         """The conditioned process as a model of its own, to simulate or filter. Every rank works it out in full."""
-        from zakai.methods.conditioning_model import conditioned_model
+        from zakai.methods.conditioning.feedback import conditioned_model
 
         return conditioned_model(self.problem, self.solver, self.resolution)
 

@@ -13,16 +13,16 @@ from zakai.descriptions.field import Values
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning import transform
-from zakai.methods.conditioning_control import Driven, driven
-from zakai.methods.conditioning_futures import values_at
-from zakai.methods.conditioning_results import tilted
+from zakai.methods.conditioning.transform import transform
+from zakai.methods.conditioning.driven import Driven, driven
+from zakai.methods.conditioning.futures import values_at
+from zakai.methods.conditioning.results import tilted
 from zakai.operators.grid import Grid
 from zakai.operators.space import Space, constants
 from zakai.sweeps.problem import Problem
 
 if TYPE_CHECKING:
-    from zakai.methods.eigen_solution import Solution
+    from zakai.methods.eigen.solution import Solution
 
 FAINT = 1e-4  # times the tolerance: the conditioned law's mass where H is too small to steer by
 
@@ -167,7 +167,7 @@ def _crossing(problem: Problem, sd: np.ndarray) -> float:
 
 def eternal_model(solution: Solution) -> Model:
     """The process that is conditioned to survive for ever."""
-    from zakai.methods.eigen_solution import Solution
+    from zakai.methods.eigen.solution import Solution
 
     model, solver = solution.model, solution.solver
     start = np.reshape(model.prior.at if isinstance(model.prior, Point) else [], (-1, model.dimension))

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from zakai.descriptions.field import Field, Values
 from zakai.descriptions.model import Chain, Diffusion, Model
-from zakai.methods.conditioning_futures import values_at
+from zakai.methods.conditioning.futures import values_at
 from zakai.sweeps.problem import Problem
 
 

@@ -19,10 +19,10 @@ from zakai.descriptions.field import AXES, Field
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning_futures import as_probes
-from zakai.methods.eigen_results import Eigenpairs
-from zakai.methods.eigen_solution import Solution
-from zakai.operators.eigen_cells import graded
+from zakai.methods.conditioning.futures import as_probes
+from zakai.methods.eigen.results import Eigenpairs
+from zakai.methods.eigen.solution import Solution
+from zakai.operators.corners import graded
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 
 MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7

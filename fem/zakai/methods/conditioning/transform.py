@@ -12,11 +12,11 @@ from zakai.descriptions.field import AXES, Field, number, numbers
 from zakai.descriptions.model import Model, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning_futures import Futures, as_probes, walled
-from zakai.methods.conditioning_results import Conditioned
+from zakai.methods.conditioning.futures import Futures, as_probes, walled
+from zakai.methods.conditioning.results import Conditioned
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths import check_request
-from zakai.methods.stops import Stops
+from zakai.methods.paths.stops import Stops
 from zakai.operators.layout import BoxLayout
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
 from zakai.sweeps.problem import Problem
@@ -68,7 +68,7 @@ def condition(
     check_request(paths, seed, len(problem.reported) * model.dimension)
     found, drawn = transform(problem, solver, as_probes(model, probes), fields, paths=paths > 0), None
     if found.answer.stops:
-        from zakai.methods.sampling import follow
+        from zakai.methods.paths.sampling import follow
 
         drawn = follow(found.answer.stops, found.resolution.layout, found.answer.moments.law(), paths, seed)
     return Conditioned(found, solver, times, time.perf_counter() - began, drawn)

@@ -12,9 +12,9 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning_futures import Gauge, drift_errors, steer
+from zakai.methods.conditioning.futures import Gauge, drift_errors, steer
 from zakai.methods.results import Law
-from zakai.operators import eigen_cells
+from zakai.operators import corners
 from zakai.operators.eigen import Modes, Pencil
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
@@ -72,7 +72,7 @@ class Solution:
         if not isinstance(self.layout, MeshLayout):
             return np.where(space.alive, 0, -1)
         labels = np.zeros(max(space.dofs.max(initial=0) + 1, len(space.alive)), int)
-        labels[space.dofs] = eigen_cells.parts(self.layout.cells)[space.mesh.topology.original_cell_index, None]
+        labels[space.dofs] = corners.parts(self.layout.cells)[space.mesh.topology.original_cell_index, None]
         return np.where(space.alive, labels[: len(space.alive)], -1)
 
     def _split(self, labels: np.ndarray) -> list[Pencil]:
@@ -211,5 +211,5 @@ class Solution:
         space = self.space
         rough = total(space.comm, space.roughness(functions))
         if energy and isinstance(self.layout, MeshLayout):  # the highest modes' gradient, in the mean square
-            rough = rough / eigen_cells.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
+            rough = rough / corners.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
         return (rough / np.maximum(total(space.comm, abs(functions) @ abs(space.volumes)), 1e-300)[:, None]).max(0)

@@ -12,11 +12,11 @@ from scipy import sparse
 from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Chain, Model
 from zakai.errors import InputError
-from zakai.methods.conditioning_results import tilted, whole
+from zakai.methods.conditioning.results import tilted, whole
 from zakai.operators.space import constants
 
 if TYPE_CHECKING:
-    from zakai.methods.eigen_solution import Solution
+    from zakai.methods.eigen.solution import Solution
     from zakai.methods.paths import Paths
     from zakai.methods.report import Report
 
@@ -54,13 +54,13 @@ class Eigenpairs:
     @cached_property
     def model(self) -> Model:
         """The conditioned process as a model of its own, to simulate or filter, from prior·ψ₁. Collective."""
-        from zakai.methods.conditioning_model import eternal_model
+        from zakai.methods.conditioning.feedback import eternal_model
 
         return eternal_model(self.solution)
 
     def sample(self, count: int, times: Any, seed: int = 0) -> Paths:
         """Paths of the conditioned process from prior·ψ₁, at the start and at `times`. Collective."""
-        from zakai.methods.survivors import sample_survivors
+        from zakai.methods.paths.survivors import sample_survivors
 
         found = self.solution
         known = found.model, found.running, found.layout, self.space, found.right[0].real
@@ -88,7 +88,7 @@ class Eigenpairs:
 
     def write(self, report: Report) -> None:
         """Add the tables, fields, picture and figures to a report. Collective."""
-        from zakai.methods.eigen_plots import Portrait
+        from zakai.methods.eigen.plots import Portrait
 
         portrait = Portrait(self.solution)
         if len(self.probes):

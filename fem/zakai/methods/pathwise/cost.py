@@ -16,10 +16,10 @@ from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning_control import Driven, driven
-from zakai.methods.conditioning_futures import values_at
+from zakai.methods.conditioning.driven import Driven, driven
+from zakai.methods.conditioning.futures import values_at
 from zakai.methods.moments import Moments, difference
-from zakai.methods.pathwise import start_of
+from zakai.methods.pathwise.fields import start_of
 from zakai.methods.results import Law
 from zakai.operators.space import Space
 from zakai.parallel import total

@@ -8,12 +8,12 @@ import numpy as np
 
 from zakai.descriptions.model import Diffusion
 from zakai.methods import maps, plots
-from zakai.methods.conditioning_futures import steer
+from zakai.methods.conditioning.futures import steer
 from zakai.operators.grid import Grid
 from zakai.operators.space import constants
 
 if TYPE_CHECKING:
-    from zakai.methods.eigen_solution import Solution
+    from zakai.methods.eigen.solution import Solution
 
 ARROWS, CURVE, PIXELS = 19, 400, 90  # points along an axis
 SHOWN = 12  # eigenfunctions that are written

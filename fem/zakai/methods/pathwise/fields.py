@@ -21,9 +21,9 @@ from zakai.descriptions.model import Model, Point
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning import TIMES, Transform, transform
-from zakai.methods.conditioning_futures import LOOKS, Futures, as_probes, values_at
-from zakai.methods.conditioning_results import Conditioned, whole
+from zakai.methods.conditioning.transform import TIMES, Transform, transform
+from zakai.methods.conditioning.futures import LOOKS, Futures, as_probes, values_at
+from zakai.methods.conditioning.results import Conditioned, whole
 from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.control import Converged

@@ -1,0 +1,1 @@
+"""The Doob transform: conditioning on the future, up to a horizon."""

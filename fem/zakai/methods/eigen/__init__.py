@@ -1,0 +1,1 @@
+"""The Dirichlet eigenproblem: staying inside for ever."""

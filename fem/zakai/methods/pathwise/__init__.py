@@ -1,0 +1,1 @@
+"""The smoother of a path as a pair of pathwise fields, and as an optimal control."""
