@@ -10,8 +10,8 @@ import shapely
 from ranks import on_ranks
 from shapes import measures
 from zakai import Coast, InputError, initial_cells, write_mesh
-from zakai.descriptions.domain import as_domain
 from zakai.descriptions.shoreline import simplify
+from zakai.descriptions.sources import as_domain
 
 EARTH = pyproj.Geod(ellps="WGS84")
 HALVES = shapely.MultiPolygon([shapely.box(179, -41, 180, -40), shapely.box(-180, -41, -178.5, -40)])

@@ -10,7 +10,7 @@ from scipy.stats import kstest, norm
 
 import zakai
 from zakai.descriptions.cells import Cells
-from zakai.methods import sampling
+from zakai.methods.paths import sampling
 from zakai.operators.interpolant import interpolant
 from zakai.operators.layout import first_layout
 from zakai.operators.race import Cloud, race

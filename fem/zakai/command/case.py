@@ -15,13 +15,14 @@ from mpi4py import MPI
 from zakai.command import schema
 from zakai.descriptions.clock import Clock, as_dates
 from zakai.descriptions.dates import Dates
-from zakai.descriptions.domain import Box, Domain, Mesh, Polygon, as_domain
+from zakai.descriptions.domain import Box, Domain, Mesh, Polygon
 from zakai.descriptions.field import By
 from zakai.descriptions.fixes import fixes
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Observations, Samples
 from zakai.descriptions.observations import Path as SensorPath
 from zakai.descriptions.solver import Solver
+from zakai.descriptions.sources import as_domain
 from zakai.errors import InputError, suggest
 from zakai.parallel import on_root
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -116,15 +115,3 @@ def _ring(vertices: Any, label: str) -> np.ndarray:
     if ring.ndim != 2 or ring.shape[1] != 2 or len(ring) < 3:
         raise InputError(f"{label}: expected three or more pairs [x, y], got {str(vertices)[:80]}")
     return ring
-
-
-def as_domain(source: Any) -> Domain:
-    """A domain from itself, a mesh or GeoJSON file, a DOLFINx mesh, a Shapely shape or the bounds of a box."""
-    if isinstance(source, Domain):
-        return source
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".geojson", ".json"):
-        # Imported by name, since a coast is built on this module.
-        return import_module("zakai.descriptions.coast").Coast(source)
-    if isinstance(source, str | os.PathLike | Cells) or hasattr(source, "topology"):
-        return Mesh(source)
-    return Polygon(source) if hasattr(source, "geom_type") else Box(source)

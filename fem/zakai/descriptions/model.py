@@ -12,8 +12,9 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from zakai.descriptions.domain import Box, Domain, as_domain
+from zakai.descriptions.domain import Box, Domain
 from zakai.descriptions.field import AXES, Field, Values, number, numbers
+from zakai.descriptions.sources import as_domain
 from zakai.errors import InputError, suggest
 
 BOUNDARIES = ("open", "reflecting", "absorbing", "periodic")

@@ -17,7 +17,7 @@ from zakai.errors import InputError
 if TYPE_CHECKING:
     from zakai.descriptions.observations import Observations
     from zakai.methods.paths import Paths
-    from zakai.methods.tracks import Track
+    from zakai.methods.tracking.tracks import Track
     from zakai.operators.space import Sketch, Space
 
 

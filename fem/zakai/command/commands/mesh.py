@@ -19,7 +19,7 @@ def run(case: Case, report: Report) -> None:
     from zakai.descriptions.meshfile import write_mesh
     from zakai.descriptions.observations import Samples
     from zakai.errors import InputError
-    from zakai.methods import chart
+    from zakai.methods.tracking import chart
     from zakai.operators.layout import MeshLayout
     from zakai.sweeps.problem import Problem
     from zakai.sweeps.resolution import first_resolution

@@ -11,7 +11,7 @@ import shapely
 from zakai.methods import plots
 
 if TYPE_CHECKING:
-    from zakai.methods.tracks import Track
+    from zakai.methods.tracking.tracks import Track
     from zakai.operators.space import Sketch
 
 LAND, WATER, SHORE, GREEN = "#e6dfcf", "#f7fbfe", "#6b6558", "#2e7d57"

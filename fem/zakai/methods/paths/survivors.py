@@ -12,9 +12,9 @@ from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.filtering import laws
-from zakai.methods.paths import Paths, check_request
-from zakai.methods.sampling import aim, follow
-from zakai.methods.stops import Stops
+from zakai.methods.paths.results import Paths, check_request
+from zakai.methods.paths.sampling import aim, follow
+from zakai.methods.paths.stops import Stops
 from zakai.operators.interpolant import interpolant, whole
 from zakai.operators.layout import Layout
 from zakai.operators.space import Space

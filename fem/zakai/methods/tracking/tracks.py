@@ -102,7 +102,7 @@ class Track:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the map on a Matplotlib axis, by default pyplot's current one, and return it. Collective."""
-        from zakai.methods import chart
+        from zakai.methods.tracking import chart
 
         if ax is None:
             from matplotlib import pyplot
@@ -114,7 +114,7 @@ class Track:
 
     def write(self, report: Report) -> None:
         """Add the GeoJSON, the tables, the field and the map to a report. Collective."""
-        from zakai.methods import chart
+        from zakai.methods.tracking import chart
 
         law, sketch, kept = self.law, self._sketch, self.law.sketch(self.law.rows) if self.law.rows else None
         report.write("track.geojson", lambda path: self._dump(path, self._lines()))

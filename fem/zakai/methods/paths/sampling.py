@@ -17,9 +17,9 @@ from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.methods.moments import Moments
-from zakai.methods.paths import Paths, check_request
+from zakai.methods.paths.results import Paths, check_request
 from zakai.methods.results import Law
-from zakai.methods.stops import Scaled, Stops
+from zakai.methods.paths.stops import Scaled, Stops
 from zakai.operators.draws import draw_prior
 from zakai.operators.guided import Guide, Height, Leg, unwrapped
 from zakai.operators.interpolant import interpolant, whole

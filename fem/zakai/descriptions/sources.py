@@ -1,0 +1,21 @@
+"""The domain that a user's object or file stands for."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from zakai.descriptions.cells import Cells
+from zakai.descriptions.domain import Box, Domain, Mesh, Polygon
+
+
+def as_domain(source: Any) -> Domain:
+    """A domain from itself, a mesh or GeoJSON file, a DOLFINx mesh, a Shapely shape or the bounds of a box."""
+    if isinstance(source, Domain):
+        return source
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".geojson", ".json"):
+        from zakai.descriptions.coast import Coast
+
+        return Coast(source)
+    if isinstance(source, str | os.PathLike | Cells) or hasattr(source, "topology"):
+        return Mesh(source)
+    return Polygon(source) if hasattr(source, "geom_type") else Box(source)
