@@ -9,7 +9,7 @@ from scipy import sparse
 
 from zakai.operators.dense import Dense
 from zakai.operators.matrix import Matrix
-from zakai.operators.propagator import PIECE, Propagator
+from zakai.operators.propagator import Propagator
 from zakai.operators.series import Series, coefficients
 from zakai.parallel import total
 
@@ -38,7 +38,7 @@ class SeriesAdjoint:
     ) -> np.ndarray:
         """e^(time·Q)·future on the propagator's `nodes`; S gains the part of `law` paired with it."""
         series, comm = propagator.plan(time, surprise)[0], self._pattern.comm
-        if series.substeps > 2 + surprise / PIECE and series.work * max(propagator.generator.size, 1e4) > (
+        if series.substeps > 2 + surprise / 12 and series.work * max(propagator.generator.size, 1e4) > (
             STORED * comm.size
         ):
             middle, pulled = (
