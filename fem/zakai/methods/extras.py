@@ -10,8 +10,7 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.transform import around
-from zakai.methods.conditioning.futures import as_probes
+from zakai.methods.conditioning.probes import around, as_probes
 from zakai.methods.gatherers import Densities, Gatherer
 from zakai.methods.paths import check_request
 from zakai.methods.paths.stops import Stops

@@ -1,4 +1,4 @@
-"""Meshes for eigenfunctions: their separate parts, and geometric grading toward their corners. Nothing is collective."""
+"""Meshes for eigenfunctions: their separate parts, and grading toward their corners. Nothing is collective."""
 
 from collections.abc import Mapping
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def run(case: Case, report: Report) -> None:
-    from zakai.methods.conditioning.transform import condition
+    from zakai.methods.conditioning.doob import condition
 
     keys = case.table("condition", "horizon")
     output = {key: value for key, value in case.table("output").items() if key in ("probes", "fields")}

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from zakai.descriptions.field import Field, Values
 from zakai.descriptions.model import Chain, Diffusion, Model
-from zakai.methods.conditioning.futures import values_at
+from zakai.methods.conditioning.probes import values_at
 from zakai.sweeps.problem import Problem
 
 
@@ -21,7 +21,7 @@ def driven(
     timed: bool,
     jumps: Sequence[float] = (),
 ) -> Diffusion:
-    """The problem's diffusion from another prior, with `push` (d, n) added to its drift. That is `timed` if it uses t."""
+    """The problem's diffusion from another prior, with `push` (d, n) added to its drift: `timed` if it uses t."""
     model = problem.model
     assert isinstance(model, Diffusion)
 
@@ -40,6 +40,20 @@ def driven(
         parameters=model.parameters,
         jumps=[*problem.jumps, *jumps],
     )
+
+
+def tilted(rates: sparse.csr_array, h: np.ndarray) -> sparse.csr_array:
+    """The rate matrix with the entries A_ij h_j/h_i off its diagonal, and none from a state where h is 0."""
+    jumps = rates.tocoo()
+    live = (jumps.row != jumps.col) & (h[jumps.row] > 0)
+    source, target = jumps.row[live], jumps.col[live]
+    return balanced(jumps.data[live] * h[target].clip(0) / h[source], source, target, len(h))
+
+
+def balanced(rates: np.ndarray, source: np.ndarray, target: np.ndarray, states: int) -> sparse.csr_array:
+    """The rate matrix of these jumps, whose rows sum to 0."""
+    moves = sparse.csr_array((rates, (source, target)), shape=(states, states))
+    return sparse.csr_array(moves - sparse.diags_array(moves.sum(1)))
 
 
 class Driven(Chain):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -13,16 +13,12 @@ from zakai.descriptions.field import Values
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
+from zakai.methods.conditioning.driven import Driven, driven, tilted
+from zakai.methods.conditioning.probes import values_at
 from zakai.methods.conditioning.transform import transform
-from zakai.methods.conditioning.driven import Driven, driven
-from zakai.methods.conditioning.futures import values_at
-from zakai.methods.conditioning.results import tilted
 from zakai.operators.grid import Grid
 from zakai.operators.space import Space, constants
 from zakai.sweeps.problem import Problem
-
-if TYPE_CHECKING:
-    from zakai.methods.eigen.solution import Solution
 
 FAINT = 1e-4  # times the tolerance: the conditioned law's mass where H is too small to steer by
 
@@ -132,6 +128,12 @@ class Feedback:
                 way[axis] -= period * np.rint(way[axis] / period)
         return way
 
+    def factors(self, t: float) -> sparse.csr_array:
+        """A chain's optimal control: the factor H_j/H_i on each rate."""
+        chain, h = self._problem.model, self.h(t)
+        assert isinstance(chain, Chain)
+        return tilted((chain.rates_at(values_at(self._problem, t)) > 0).astype(float), h).maximum(0)
+
     def h(self, time: float) -> np.ndarray:
         """A chain's H, up to a factor."""
         row, share = self._between(time)
@@ -163,25 +165,3 @@ def _crossing(problem: Problem, sd: np.ndarray) -> float:
     except InputError:  # the middle need not lie in the domain
         return np.inf
     return float((4 * sd.max(0) ** 2 / np.maximum(spread, 1e-300)).min()) or np.inf
-
-
-def eternal_model(solution: Solution) -> Model:
-    """The process that is conditioned to survive for ever."""
-    from zakai.methods.eigen.solution import Solution
-
-    model, solver = solution.model, solution.solver
-    start = np.reshape(model.prior.at if isinstance(model.prior, Point) else [], (-1, model.dimension))
-    layout = replace(solution.layout, comm=MPI.COMM_SELF)  # type: ignore[type-var]
-    alone = Solution(model, solution.running, 1, start, solver, layout, solution.degree)
-    reader, problem = Reader(alone.space), Problem(model, times=np.array([model.start or 0.0]), comm=MPI.COMM_SELF)
-    prior = reader.weighed(model, alone.first)
-    if isinstance(model, Chain):
-        return Chain(tilted(model.rates_at(constants(model)), alone.firsts), prior, start=model.start)
-    assert isinstance(model, Diffusion)
-    floor = FAINT * solver.tolerance * min([alone.space.weights(alone.density) @ alone.firsts, *abs(alone.heights)])
-
-    def push(x: np.ndarray, values: Values) -> np.ndarray:
-        sigma = model.sigma_at(x, values)
-        return np.einsum("ikn,jkn,jn->in", sigma, sigma, reader.slope(alone.firsts, x, floor))
-
-    return driven(problem, push, prior, timed=False)

@@ -14,7 +14,9 @@ from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Chain, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.futures import values_at
+from zakai.methods.conditioning.driven import tilted
+from zakai.methods.conditioning.feedback import Feedback
+from zakai.methods.conditioning.probes import values_at
 from zakai.methods.results import Law
 
 if TYPE_CHECKING:
@@ -33,21 +35,21 @@ class Conditioned:
     `problem`, `resolution` and `solver` repeat the run. `paths` are those that were asked for.
     """
 
-    def __init__(
-        self, found: Converged[Transform], solver: Solver, times: np.ndarray, seconds: float, paths: Paths | None = None
-    ) -> None:
+    NAME = "condition"  # of the law's files
+
+    def __init__(self, found: Converged[Transform], solver: Solver, seconds: float, paths: Paths | None = None) -> None:
         self.paths = paths
         self.problem, self.resolution, self.solver = found.sweep.problem, found.resolution, solver
-        self.space, self.times, self.seconds = found.sweep.space, times, seconds
+        self.space, self.times, self.seconds = found.sweep.space, found.answer.futures.times, seconds
         self.log_evidence, self.error_estimate = float(found.sweep.log_evidence), float(found.error)
         self.unknowns, self.ranks = int(self.space.size), self.problem.comm.size
         law, futures = found.answer.moments.law(), found.answer.futures
-        self._rows, self._fields = np.searchsorted(law.times, times), dict(sorted(futures.fields.items()))
-        self.law, self.initial = _part(law, self._rows), _part(law, np.array([0]))
-        self.probes, self.log_h = futures.probes, futures.logs[self._rows]
-        self.control = self.drift = np.zeros((len(times), len(self.probes), 0))
+        self._sd, self._fields = law.sd, dict(sorted(futures.fields.items()))
+        self.law, self.initial = _part(law, futures.rows), _part(law, np.array([0]))
+        self.probes, self.log_h = futures.probes, futures.logs
+        self.control = self.drift = np.zeros((len(self.times), len(self.probes), 0))
         if len(self.probes) and not self.space.states:
-            self.control, self.drift, _ = (series[self._rows] for series in futures.steering())
+            self.control, self.drift, _ = futures.steering()
 
     def h(self, time: float, log: bool = False) -> Any:
         """H, or log H, at a kept time: a `dolfinx.fem.Function`, or on a chain an array. Collective.
@@ -55,8 +57,7 @@ class Conditioned:
         It is within the tolerance where the conditioned law has mass, and at the probes.
         """
         future, scale = self._fields[self._row(time, self._fields)]
-        with np.errstate(divide="ignore"):
-            return whole(self.space, np.log(future.clip(0)) + scale if log else future * np.exp(scale))
+        return whole(self.space, logarithm(future, scale) if log else future * np.exp(scale))
 
     def rates(self, time: float) -> sparse.csr_array:
         """A chain's conditioned rates A_ij H_j/H_i at a kept time. A state with H = 0 has none. Collective."""
@@ -66,11 +67,14 @@ class Conditioned:
         return tilted(chain.rates_at(values_at(self.problem, time)), future)
 
     @cached_property
-    def model(self) -> Model:
-        """The conditioned process as a model of its own, to simulate or filter. Every rank works it out in full."""
-        from zakai.methods.conditioning.feedback import conditioned_model
+    def feedback(self) -> Feedback:
+        """The optimal control at all times and places, and the initial law. Every rank works it out in full."""
+        return Feedback(self.problem, self.solver, self._sd)
 
-        return conditioned_model(self.problem, self.solver, self.resolution)
+    @cached_property
+    def model(self) -> Model:
+        """The conditioned process as a model of its own, to simulate or filter up to the horizon."""
+        return self.feedback.model()
 
     def probe_table(self) -> dict[str, np.ndarray]:
         """The columns of probes.csv: time by time, with the probes in their order."""
@@ -102,7 +106,7 @@ class Conditioned:
 
     def write(self, report: Report) -> None:
         """Add the tables, fields, picture and figures to a report. Collective."""
-        report.law("condition", self.law)
+        report.law(self.NAME, self.law)
         if self.paths:
             report.paths(self.paths, self.space)
         if len(self.probes):
@@ -111,20 +115,20 @@ class Conditioned:
             report.table("rates", self._rate_table())
         elif self._fields:
             futures = np.array([future for future, _ in self._fields.values()])
-            report.fields("h", self.problem.reported[list(self._fields)], self.space.sketch(futures), ["h"])
+            report.fields("h", self.times[list(self._fields)], self.space.sketch(futures), ["h"])
         report.summary |= self.summary()
 
     def _rate_table(self) -> dict[str, np.ndarray]:
         """Each jump's rate at the kept ones among `times`."""
         parts = [np.zeros((4, 0))]
-        for time in self.problem.reported[[row for row in self._fields if row in self._rows]]:
+        for time in self.times[list(self._fields)]:
             rates = self.rates(time).tocoo()
             parts.append(np.array([np.full(rates.nnz, time), rates.row, rates.col, rates.data])[:, rates.data > 0])
         times, source, target, rate = np.hstack(parts)
         return {"t": self.law.clock.stamps(times), "from": source.astype(int), "to": target.astype(int), "rate": rate}
 
     def _row(self, time: Any, kept: Any) -> int:
-        reported, clock = self.problem.reported, self.law.clock
+        reported, clock = self.times, self.law.clock
         wanted = clock.numbers(time, "time")[0]
         row = int(abs(reported - wanted).argmin())
         if row not in kept or abs(reported[row] - wanted) > 1e-9 * abs(reported).max():
@@ -146,13 +150,9 @@ def whole(space: Space, values: np.ndarray) -> Any:
     return np.concatenate(space.comm.allgather(values)) if space.states else space.function(values)
 
 
-def tilted(rates: sparse.csr_array, h: np.ndarray) -> sparse.csr_array:
-    """The rate matrix with the entries A_ij h_j/h_i off its diagonal, and none from a state where h is 0."""
-    jumps = rates.tocoo()
-    live = (jumps.row != jumps.col) & (h[jumps.row] > 0)
-    source, target = jumps.row[live], jumps.col[live]
-    moves = sparse.csr_array((jumps.data[live] * h[target].clip(0) / h[source], (source, target)), shape=rates.shape)
-    return sparse.csr_array(moves - sparse.diags_array(moves.sum(1)))
+def logarithm(values: np.ndarray, scale: float) -> np.ndarray:
+    """log(values·e^scale), which is −inf where they are not positive."""
+    return np.log(values, out=np.full(values.shape, -np.inf), where=values > 0) + scale
 
 
 def _part(law: Law, rows: np.ndarray) -> Law:

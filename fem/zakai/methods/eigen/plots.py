@@ -8,7 +8,7 @@ import numpy as np
 
 from zakai.descriptions.model import Diffusion
 from zakai.methods import maps, plots
-from zakai.methods.conditioning.futures import steer
+from zakai.methods.conditioning.probes import steer
 from zakai.operators.grid import Grid
 from zakai.operators.space import constants
 

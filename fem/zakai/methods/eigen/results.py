@@ -12,7 +12,8 @@ from scipy import sparse
 from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Chain, Model
 from zakai.errors import InputError
-from zakai.methods.conditioning.results import tilted, whole
+from zakai.methods.conditioning.driven import tilted
+from zakai.methods.conditioning.results import whole
 from zakai.operators.space import constants
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Eigenpairs:
     @cached_property
     def model(self) -> Model:
         """The conditioned process as a model of its own, to simulate or filter, from prior·ψ₁. Collective."""
-        from zakai.methods.conditioning.feedback import eternal_model
+        from zakai.methods.eigen.eternal import eternal_model
 
         return eternal_model(self.solution)
 

@@ -15,11 +15,11 @@ import numpy as np
 from mpi4py import MPI
 
 from zakai.descriptions.domain import Box
-from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.field import Field
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning.futures import as_probes
+from zakai.methods.conditioning.probes import as_probes, clear_of, open_sides
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
 from zakai.operators.corners import graded
@@ -73,12 +73,6 @@ def _is_fixed(model: Diffusion, solver: Solver) -> bool:
     return solver.cells is not None or (solver.degree is not None and not isinstance(model.domain, Box))
 
 
-def _open_sides(model: Diffusion) -> np.ndarray:
-    """Which sides (d, 2) of a box are open."""
-    names = [[f"{axis}_{side}" for side in ("min", "max")] for axis in AXES[: model.dimension]]
-    return np.array([[model.boundary.get(name) == "open" for name in pair] for pair in names])
-
-
 def _first(model: Diffusion, solver: Solver, fields: list[Field], probes: np.ndarray, count: int) -> tuple[Layout, int]:
     """The first layout and degree: few cells of high degree, graded toward corners. Open sides reflect."""
     d, fixed = model.dimension, _is_fixed(model, solver)
@@ -89,10 +83,7 @@ def _first(model: Diffusion, solver: Solver, fields: list[Field], probes: np.nda
         layout = replace(layout, boundary=kinds)
         if not fixed and d == 3 and not any(field.axes for field in fields) and count < 10:
             layout = replace(layout, edges=tuple(np.linspace(*ends, 3) for ends in model.domain.bounds))
-        if not fixed and len(probes):
-            bounds = model.domain.bounds
-            margins = np.c_[probes.min(0) - bounds[:, 0], bounds[:, 1] - probes.max(0)]
-            layout = layout.widened((0.1 * np.diff(bounds) - margins).clip(0) * _open_sides(model))
+        layout = layout if fixed else clear_of(model, layout, probes)
     else:
         degree = min(degree - (d == 3), HIGHEST[d - 1])
         while degree > 1 and layout.unknowns(degree + 1) > (30_000 if d == 3 else 150_000):
@@ -110,7 +101,7 @@ class _Search:
     """Solves at two degrees on the same cells, and refines until they agree and a wider box changes nothing."""
 
     def __init__(self, model: Diffusion, solver: Solver, solve: Solve) -> None:
-        self.model, self.solver, self._solve, self.opens = model, solver, solve, _open_sides(model)
+        self.model, self.solver, self._solve, self.opens = model, solver, solve, open_sides(model)
         self.aim, self.cause = ACCEPT * solver.tolerance, "the mesh is that large"
 
     def run(self, layout: Layout, degree: int) -> tuple[Solution, float]:

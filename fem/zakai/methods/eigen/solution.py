@@ -12,7 +12,7 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning.futures import Gauge, drift_errors, steer
+from zakai.methods.conditioning.probes import Gauge, drift_errors, steer
 from zakai.methods.results import Law
 from zakai.operators import corners
 from zakai.operators.eigen import Modes, Pencil
@@ -148,7 +148,7 @@ class Solution:
         self.conditioned = self._law(weights / mass * self.first, self.density * self.first)
         self.firsts = np.sum([self._spread(part, modes.right[0].real) for part, modes in enumerate(found)], axis=0)
         read = self._gauge(self.firsts)
-        self.psi, self.drift, self._heights = self._gauge(self.first)[0], np.zeros((len(self.probes), 0)), read[0]
+        self.psi, self.drift, self.heights = self._gauge(self.first)[0], np.zeros((len(self.probes), 0)), read[0]
         if isinstance(self.model, Diffusion) and len(self.probes):
             with np.errstate(all="ignore"):
                 _, self.drift, self._noise = steer(self.model, self.probes, self._constants, (read[1:] / read[0]).T)
@@ -174,7 +174,7 @@ class Solution:
         return replace(law, weights={0: space.weights(density)})
 
     def errors(self, fine: Solution) -> tuple[float, np.ndarray]:
-        """The distance from a finer solution in the units of the tolerance: of the rates and laws, and at each probe."""
+        """The distance from a finer solution in the tolerance's units: of the rates and laws, and at each probe."""
         if len(self.values) < self.count:
             return np.inf, np.zeros(len(self.probes))
         exact, periods = fine.values.real, fine._periods
@@ -190,7 +190,7 @@ class Solution:
             with np.errstate(all="ignore"):
                 at_probes = drift_errors(self.drift, fine.drift, fine._noise, fine.conditioned.sd)
                 at_probes = np.maximum(at_probes, abs(self.psi - fine.psi) / (10 * abs(fine.psi) + 1e-300))
-            at_probes[(self._heights <= 0) | (fine._heights <= 0)] = np.inf
+            at_probes[(self.heights <= 0) | (fine.heights <= 0)] = np.inf
         return float(np.nan_to_num(np.concatenate(found).max(), nan=np.inf)), np.nan_to_num(at_probes, nan=np.inf)
 
     def roughness(self) -> np.ndarray:

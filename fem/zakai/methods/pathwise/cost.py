@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -16,8 +16,8 @@ from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.driven import Driven, driven
-from zakai.methods.conditioning.futures import values_at
+from zakai.methods.conditioning.driven import Driven, balanced, driven
+from zakai.methods.conditioning.probes import values_at
 from zakai.methods.moments import Moments, difference
 from zakai.methods.pathwise.fields import start_of
 from zakai.methods.results import Law
@@ -27,6 +27,9 @@ from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 from zakai.sweeps.sweep import Sweep
+
+if TYPE_CHECKING:
+    from zakai.methods.report import Report
 
 Effort = Callable[[np.ndarray, float], np.ndarray]  # the running cost of a control, at points (d, n) and a time
 
@@ -46,6 +49,12 @@ class ControlCost:
     error_estimate: float
     unknowns: int
     seconds: float
+
+    def write(self, report: Report) -> None:
+        """Add the law, and the cost with its parts, to a report. Collective."""
+        report.law("controlled", self.law, picture=False)
+        names = "cost", "entropy", "effort", "misfit", "error_estimate"
+        report.summary["given_control"] = {name: getattr(self, name) for name in names}
 
 
 def control_cost(
@@ -149,8 +158,7 @@ def _steered_chain(problem: Problem, control: Any, prior: Any) -> tuple[Model, E
 
     def rates(t: float) -> sparse.csr_array:
         source, target, rate, factors = jumps(t)
-        moves = sparse.csr_array((rate * factors, (source, target)), shape=(model.states,) * 2)
-        return sparse.csr_array(moves - sparse.diags_array(moves.sum(1)))
+        return balanced(rate * factors, source, target, model.states)
 
     def effort(x: np.ndarray, t: float) -> np.ndarray:
         source, _, rate, factors = jumps(t)
