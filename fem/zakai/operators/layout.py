@@ -105,6 +105,14 @@ class BoxLayout(Layout):
         ends = np.cumulative_sum([len(e) - 1 for e in self.edges], include_initial=True)
         return np.c_[ends[:-1], ends[1:] - 1]
 
+    def narrowed(self, slack: np.ndarray) -> BoxLayout:
+        """With each side (d, 2) moved in by `slack`, in as many cells."""
+        edges = []
+        for old, (low, high), seams in zip(self.edges, slack, self.seams):
+            new = np.linspace(old[0] + low, old[-1] - high, len(old))
+            edges.append(_spaced(new, np.diff(new), seams) if low or high else old)
+        return replace(self, edges=tuple(edges))
+
     def widened(self, room: np.ndarray) -> BoxLayout:
         """With each side (d, 2) moved out by `room`, in cells about as wide as its outermost one."""
         edges = []
@@ -112,7 +120,7 @@ class BoxLayout(Layout):
             for sign, extra in (-1, low), (1, high):
                 old = np.sort(sign * old)
                 if extra > 0:
-                    count = int(np.clip(round(0.8 * extra / (old[-1] - old[-2])), 0, 16)) + 1
+                    count = min(round(0.8 * extra / (old[-1] - old[-2])), 16 if len(room) == 1 else 5) + 1
                     old = np.append(old[:-2], np.linspace(old[-2], old[-1] + extra, count + 1))
                 old = np.sort(sign * old)
             edges.append(old)

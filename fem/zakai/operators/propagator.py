@@ -39,7 +39,8 @@ class Propagator:
 
     def plan(self, time: float, surprise: float = 0.0) -> tuple[Series, float]:
         """The series for a gap, and a rough cost in seconds. Gaps within 19% of each other share one."""
-        key = ceil(4 * log2(time)), ceil(surprise)
+        grain = 1 if surprise < 8 else 4
+        key = ceil(4 * log2(time)), grain * ceil(surprise / grain)
         if key not in self._plans:
             self._plans[key] = self._choose(2 ** (key[0] / 4), key[1])
         return self._plans[key]
@@ -51,25 +52,30 @@ class Propagator:
         # Beyond what one step can resolve, the error must be small beside the tail itself, which grows by `rise`.
         rise = surprise * (self.depth + surprise > DIGITS)
         pieces = ceil(rise / 12) + (not rise)
-        options = []
         if not generator.dimension:
             series = uniformised(spectrum, time, self.depth + surprise)
             return series, series.work * product
-        if generator.mass is None:
+
+        def explicit() -> tuple[Series, float]:
             depth = (self.depth**0.5 + (rise / pieces) ** 0.5) ** 2 if rise else self.depth + surprise
             series = polynomial(spectrum, time, depth + log(pieces), pieces)
-            options.append((series, series.work * product))
-        if generator.mass is not None or series.work > 80 * pieces:
+            return series, series.work * product
+
+        def implicit() -> tuple[Series, float]:
             if generator.dimension == 3 and n > DIRECT_3D:
                 solve, factor = 400 * product, 50 * product
             else:
                 fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
                 solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
-            series = rational(
-                spectrum, time, self.depth + (3 + log(pieces) if rise else surprise), pieces, self.depth, rise=rise
-            )
-            options.append((series, series.work * solve + 3 * factor / self._steps))
-        return min(options, key=lambda option: option[1])
+            depth = self.depth + (3 + log(pieces) if rise else surprise)
+            series = rational(spectrum, time, depth, pieces, self.depth, rise=rise)
+            return series, series.work * solve + 3 * factor / self._steps
+
+        fewest = (spectrum.decay * time * pieces * self.depth) ** 0.5  # terms of a polynomial
+        if generator.mass is not None or (fewest > 1000 and implicit()[1] < fewest * product):
+            return implicit()
+        found = explicit()
+        return min(found, implicit(), key=lambda option: option[1]) if found[0].work > 80 * pieces else found
 
     def advance(self, vectors: np.ndarray, time: float, forward: bool, surprise: float = 0.0) -> np.ndarray:
         """A measure moved forward, or a function moved back, by `time`; or each row of an array. Collective."""

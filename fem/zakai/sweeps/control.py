@@ -14,6 +14,7 @@ from math import sqrt
 import numpy as np
 
 from zakai.descriptions.field import AXES
+from zakai.descriptions.model import Diffusion
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.operators.layout import BoxLayout, MeshLayout
@@ -181,10 +182,12 @@ class Control[T]:
             with np.errstate(over="ignore", invalid="ignore", under="ignore"):
                 return job()
         except InputError as error:
-            layout, first = resolution.layout, self.first
-            if not isinstance(layout, BoxLayout) or not isinstance(first, BoxLayout):
+            layout, model = resolution.layout, self.problem.model
+            if not isinstance(layout, BoxLayout) or not isinstance(model, Diffusion):
                 raise
-            if all(np.ptp(now) == np.ptp(then) for now, then in zip(layout.edges, first.edges)):
+            if all(
+                low <= edges[0] and edges[-1] <= high for edges, (low, high) in zip(layout.edges, model.domain.bounds)
+            ):
                 raise
             raise Refusal(
                 f"the law reaches an open side of the box, which cannot be widened ({error}); "
@@ -291,11 +294,8 @@ class Control[T]:
                 if in_space < aim:
                     return self._adopt(resolution, 0 * monitor.spill)
         stalled, self.best = in_space > 0.7 * self.best, min(self.best, in_space)
-        resolution, gain = (
-            replace(resolution, depth=resolution.depth + (resolution.depth < 40)),
-            np.clip(in_space / aim, 2, 300),
-        )
-        layout = resolution.layout
+        resolution = replace(resolution, depth=resolution.depth + (1 + 2 * stalled) * (resolution.depth < 40))
+        layout, gain = resolution.layout, np.clip(in_space / aim, 2, 300)
         if sweep.space.states and stalled:
             raise self._refusal("the precision of arithmetic")
         if isinstance(layout, MeshLayout) and resolution.degree < best_degree(layout, self.tolerance):

@@ -67,7 +67,6 @@ class Flow:
         self._covariates, self._timed = sorted(names & set(problem.observations.columns)), "t" in names
         self.constant = not (self._timed or self._covariates)
         self.windowed = space.size >= WINDOWED and not space.states and not problem.varying and len(timeline) > 8
-        self.deepest = DEEPEST  # a run that only scouts for where to refine need not resolve every tail
         self.windows: dict[int, Window | None] = {}
         self.leaks = np.zeros(len(timeline))  # the mass that left each window
         self._stages: dict[Any, tuple[int, float]] = {}
@@ -216,7 +215,7 @@ class Flow:
         if not self.windowed:
             return attempt()
         comm, window, size = self.space.comm, self._window, abs(weights)
-        least = np.exp(-self.depth - 2 - max(min(self._worst, self.deepest) - 20, *map(self._need, events)))
+        least = np.exp(-self.depth - 2 - max(self._worst - 20, *map(self._need, events)))
         reach = size if self._reach is None else np.maximum(size, self._reach)
         if least < 1e-13:  # rounding would hide the leak
             window = None
@@ -244,9 +243,7 @@ class Flow:
         """Learn an event's surprise. True if it was advanced too shallowly for that, and should be again."""
         if surprise <= self.surprise[event] + 2 or self.surprise[event] >= DEEPEST or self.timeline.gap[event] == 0:
             return False
-        before, self.surprise[event] = self.surprise[event], min(surprise + 1, DEEPEST)
-        if before >= self.deepest:
-            return False
+        self.surprise[event] = min(surprise + 1, DEEPEST)
         return self.windows.get(event) is not None or not isinstance(self.propagator(event)[0], Dense)
 
     def state(self) -> dict[str, Any]:
@@ -293,13 +290,13 @@ class Flow:
         return np.minimum(found[::-1], DEEPEST)
 
     def _need(self, event: int) -> float:
-        return min(max(self.surprise[event], self.foresight[event]), self.deepest)
+        return max(self.surprise[event], self.foresight[event])
 
     @property
     def unforeseen(self) -> np.ndarray:
         """By how many e-folds each event's surprise has passed the foresight of the steps before it."""
         local = self.space.mass or any(self.windows.values())
-        return self.surprise - (np.minimum(self.foresight, self.deepest) if local else self.deepest)
+        return self.surprise - (self.foresight if local else DEEPEST)
 
     @cached_property
     def compiled(self) -> tuple[np.ndarray, np.ndarray] | None:

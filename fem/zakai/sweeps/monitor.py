@@ -80,11 +80,12 @@ class Monitor:
             for side, (end, inner) in enumerate([(0, 1), (-1, -2)]):
                 if line.ends[side] != "open":
                     continue
-                near = abs(law[:, inner]) / line.volumes[inner] * sd / abs(mass) * rows
+                # The filter vanishes at the side, and the smoother doubly; how steeply tells what tail is missing.
+                steepness = (sd / abs(x[end] - x[inner])) ** (2 - first)
+                spill = abs(law[:, inner] / mass) / line.volumes[inner] * sd * steepness / 2 * rows
                 if aheads is not None:
                     reached = aheads[axis][:, end] * (np.array(block.events) >= self.timeline.moved)
                     self.lost[axis, side] += np.nansum(reached)
-                    near = np.maximum(near, abs(reached))
-                spill = near * np.clip(((x[end] - mean) / sd) ** 2, 4, 25)
+                    spill = np.maximum(spill, abs(reached) * np.clip(((x[end] - mean) / sd) ** 2, 4, 25))
                 self.spill[axis, side] = np.nanmax(spill, initial=self.spill[axis, side])
                 self.beside[axis, side] = np.nanmax(beside[side] / mass, initial=self.beside[axis, side])

@@ -16,8 +16,9 @@ from zakai.errors import InputError
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 from zakai.operators.space import Space, constants, outside
 from zakai.sweeps.chains import DEPTHS, chain_sweep
+from zakai.sweeps.flow import DEEPEST
 from zakai.sweeps.problem import Problem
-from zakai.sweeps.sweep import Sweep
+from zakai.sweeps.sweep import SCOUT, Sweep
 from zakai.sweeps.timeline import Timeline
 
 
@@ -54,7 +55,8 @@ class Resolution:
     def informed(self, sweep: Sweep, until: int | None = None) -> Resolution:
         """With the surprises of a run, up to an event."""
         starts = np.flatnonzero(np.diff(sweep.timeline.time[:until], prepend=-np.inf))
-        met = np.add.reduceat(-np.log(sweep.totals[:until]), starts).clip(0, 650)
+        spoilt = sweep.trouble is not None or (sweep.monitor and sweep.monitor.roughness.max() > 0.5)
+        met = np.add.reduceat(-np.log(sweep.totals[:until]), starts).clip(0, SCOUT if spoilt else DEEPEST)
         return replace(self, surprises=(sweep.timeline.time[starts], met))
 
 
@@ -165,7 +167,13 @@ def _around_prior(problem: Problem, layout: BoxLayout, tolerance: float, fixed: 
             'or set boundary = "reflecting"'
         )
     x, near = scan(3)
-    x = x[:, near > 0.01 * tolerance * max(peak, near.max())]
-    if fixed or not x.size:
+    held = x[:, near > 0.01 * tolerance * max(peak, near.max())]
+    if fixed or not peak + held.size:
         return layout
-    return layout.widened(np.c_[bounds[:, 0] - x.min(1), x.max(1) - bounds[:, 1]].clip(0) * opens)
+    room = np.c_[bounds[:, 0] - held.min(1, initial=np.inf), held.max(1, initial=-np.inf) - bounds[:, 1]]
+    if (room > 0).any() or d == 1 or problem.horizon is not None or not len(problem.observations.times):
+        return layout.widened(room.clip(0) * opens)
+    # Empty corners set the cost, so a box far wider than the prior starts smaller, and grows as the law asks.
+    held = np.hstack([points[:, values > 1e-14 * peak] for points, values in (scan(0), (x, near))])
+    slack = (np.c_[held.min(1), held.max(1)] - bounds) * [1, -1] - 0.06 * width
+    return layout.narrowed(slack * (opens & (slack > 0.2 * width)))

@@ -30,6 +30,7 @@ from zakai.sweeps.timeline import Timeline
 BLOCK = 2**16  # numbers in one array of a block, which should stay in cache
 LEAST = 1e-200  # a total below this is weighed again, on the support of the law
 UNDERFLOW = 1e-280
+SCOUT = 8.0  # e-folds of surprise that a spoilt run still resolves
 
 
 class Sweep:
@@ -266,11 +267,17 @@ class Sweep:
             product = ahead * weight
             mass = total(comm, product.sum())
             surprise = -log(mass) if mass > 0 else 2 * flow.surprise[event] + 12
+            if surprise > SCOUT and self.monitor and self._spoilt(ahead):
+                surprise = SCOUT
             if not flow.deepen(event, surprise) or (not mass > 0 and not self.space.states):
                 break
         if LEAST < mass < np.inf:
             return ahead, product, mass
         return self._rescue(event, ahead, weight)
+
+    def _spoilt(self, ahead: np.ndarray) -> bool:
+        """Whether this run can only show where to refine, so that its tails are not worth resolving."""
+        return self.trouble is not None or total(self.space.comm, ahead.clip(max=0).sum()) < -0.02
 
     def _rescue(self, event: int, ahead: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """The same, where the weight's peak misses the law, or where the law is spoilt."""
