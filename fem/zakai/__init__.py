@@ -21,7 +21,7 @@ _PUBLIC = {
     "descriptions.solver": "Solver",
     "methods.energy": "MinimumEnergy minimum_energy",
     "methods.filtering": "filter smooth",
-    "methods.stream": "Filter",
+    "methods.stream.online": "Filter",
     "methods.conditioning.doob": "condition",
     "methods.conditioning.results": "Conditioned",
     "methods.eigen.search": "eigen",
@@ -36,7 +36,11 @@ _PUBLIC = {
     "command.running": "run_case",
     "methods.loading": "load",
     "methods.results": "Law Posterior",
-    "methods.stability.forgetting": "Stability stability",
+    "methods.observability.analysis": "observability",
+    "methods.observability.results": "Observability",
+    "methods.stability.forgetting": "stability",
+    "methods.stability.poincare": "poincare",
+    "methods.stability.results": "Poincare Stability",
     "methods.simulation": "Ensemble Simulation simulate simulate_ensemble",
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names.split()}

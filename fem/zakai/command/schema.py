@@ -105,8 +105,21 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
     "condition": {"horizon": POSITIVE, "terminal": FIELD, "running": FIELD, "end": POINT},
     "eigen": {"count": COUNT, "running": FIELD},
     "dual": {"terminal": FIELD, "horizon": POSITIVE},
-    "observability": {"horizon": POSITIVE},
-    "stability": {"wrong_prior": LAW, "horizon": POSITIVE},
+    "observability": {
+        "horizon": POSITIVE,
+        "modes": COUNT,
+        "measures": mapping(FIELD, "formulas by name"),
+        "other_prior": LAW,
+        "target": FIELD,
+    },
+    "stability": {
+        "wrong_prior": LAW,
+        "horizon": POSITIVE,
+        "step": POSITIVE,
+        "divergences": listing(TEXT, "names"),
+        "poincare": FLAG,
+        "paths": COUNT,
+    },
 }
 
 

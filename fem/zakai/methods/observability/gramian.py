@@ -7,28 +7,28 @@ W = LᵀL, with as many rows as its spectrum needs.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
 from math import exp, log
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from zakai.descriptions.field import Field
-from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Observations
+from zakai.descriptions.observations import Observations, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
+from zakai.methods.stability.sensor import gains
 from zakai.operators.space import Space, constants
 from zakai.parallel import largest, total
-from zakai.sweeps.control import Difference, converge
+from zakai.sweeps.control import Converged, Difference, converge
 from zakai.sweeps.flow import propagator_for
 from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import first_resolution
 from zakai.sweeps.sweep import Sweep
 
 FLOOR = 1e-4  # of the largest eigenvalue: the least unit of error
-EXACT = 24  # states up to which one matrix exponential gives W
 RANGE = 650.0  # e-folds that arithmetic holds
 
 
@@ -44,22 +44,13 @@ class Gramian:
     root: np.ndarray
     space: Space
 
-    @property
-    def measures(self) -> np.ndarray:
-        """The densities mode·prior: the changes to the prior that the data show best."""
-        return self.modes * self.root**2
-
-    def energy(self, density: np.ndarray) -> float:
-        """μᵀWμ, for the density of a signed measure at the nodes. Collective."""
-        pairs = total(self.space.comm, self.modes @ self.space.weights(density))
-        return float(self.eigenvalues @ pairs**2)
+    def factor(self, weights: np.ndarray) -> np.ndarray:
+        """Lμ for each row μ of weights, with W = LᵀL: its squared length is μᵀWμ. Collective."""
+        return total(self.space.comm, weights @ self.modes.T) * np.sqrt(self.eigenvalues)
 
 
-def gains(model: Model, sensor: Observations, x: np.ndarray, time: float = 0.0) -> np.ndarray:
-    """h over the noise at points x, of shape (channels, n)."""
-    values = constants(model, time)
-    rows = [h(x, values, model.states) / sensor.scale(i, model, x, values) for i, h in enumerate(sensor.h)]
-    return np.array([np.broadcast_to(row, x.shape[1:]) for row in rows])
+class _Hasty(Exception):
+    """A step weighs so heavily that it outruns the drift which confines the state. Holds a step that would not."""
 
 
 def chain_gramian(rates: sparse.csr_array, h: np.ndarray, horizon: float) -> np.ndarray:
@@ -74,31 +65,31 @@ def chain_gramian(rates: sparse.csr_array, h: np.ndarray, horizon: float) -> np.
     return (found + found.T) / 2
 
 
-def gramian(
-    model: Model, sensor: Observations, horizon: float, wanted: int, solver: Solver, comm: Any
-) -> tuple[Gramian, float]:
-    """W in low rank, and the estimated error of its `wanted` leading eigenvalues. Collective.
+def gramian[T](
+    problem: Problem, solver: Solver, read: Callable[[Gramian], T], compare: Callable[[T, T], float]
+) -> Converged[T]:
+    """What `read` takes from W, for a problem's model, sensor and horizon, to the solver's tolerance. Collective.
 
     As h(x)·h(x′) ≤ (|h(x)|² + |h(x′)|²)/2, the paths that matter are among those weighed by exp ½∫|h|² dt. A sweep over
     these shows where to refine, how wide a box to take, and in what norm to truncate.
     """
+    model, sensor, solver = problem.model, problem.observations, replace(solver, checkpoint=None, resume=False)
     running = Field(lambda x: (gains(model, sensor, x) ** 2).sum(0) / 2, "h")
-    end = (model.start or 0.0) + horizon
-    problem = Problem(model, times=np.array([end]), horizon=end, running=running, probed=sensor.fields, comm=comm)
-    growth: list[tuple[float, np.ndarray]] = []
+    problem = replace(problem, observations=Samples(), running=running, probed=[*problem.probed, *sensor.fields])
+    start = first_resolution(problem, solver)
+    growth: list[tuple[float, float]] = []
 
-    def solve(sweep: Sweep) -> Gramian:
+    def solve(sweep: Sweep) -> T:
         pair = _Pair(sweep, sensor)
         pair.tilt(growth)
-        return pair.gramian()
+        return read(pair.gramian())
 
-    def compare(coarse: Gramian, fine: Gramian) -> Difference:
-        size = min(wanted, max(len(coarse.eigenvalues), len(fine.eigenvalues)))
-        low, high = (np.pad(found.eigenvalues, (0, size))[:size] for found in (coarse, fine))
-        return Difference(float((abs(low - high) / np.maximum(high, FLOOR * high[0])).max()))
-
-    found = converge(problem, replace(solver, checkpoint=None, resume=False), solve, compare)
-    return found.answer, found.error
+    while True:
+        try:
+            return converge(problem, solver, solve, lambda *both: Difference(compare(*both)), start)
+        except _Hasty as hasty:
+            start = replace(start, step=hasty.args[0])
+            growth.clear()
 
 
 class _Pair:
@@ -122,31 +113,23 @@ class _Pair:
         """The functions before the weight of this index acts."""
         return (self.propagator.advance(functions, self.step, False) if index else functions) * self.space.alive
 
-    def tilt(self, growth: list[tuple[float, np.ndarray]]) -> None:
-        """Sweep the paths that matter. `growth` holds, for ever wider boxes, a bound on log tr W over time."""
+    def tilt(self, growth: list[tuple[float, float]]) -> None:
+        """Sweep the paths that matter. `growth` holds, for ever wider boxes, the width and a bound on log tr W."""
         space, sweep, comm = self.space, self.sweep, self.space.comm
         if space.states:
             return
         future, potential, scale = np.ones(len(self.root)), (self.h**2).sum(0) / 2, 0.0
-        logs, futures = [], []
+        futures = []
         for index, span in enumerate(self.spans):
             future = self.back(future, index) * np.exp((span * potential).clip(max=RANGE / 4))
             size = largest(comm, abs(future * self.root).max(initial=1e-300))
             future, scale = (future / size).clip(-1e150, 1e150), scale + 2 * log(size)
-            logs.append(scale)
             futures.append(np.maximum(abs(future), exp(-min(scale / 2, RANGE))))
-        width = float(largest(comm, np.vstack([space.nodes, -space.nodes]).max(1, initial=-np.inf)).sum())
-        while growth and 1.15 * growth[-1][0] > width:
-            width = growth.pop()[0]
-        growth.append((width, np.interp(np.linspace(0, 1, 101), np.linspace(0, 1, len(logs)), logs)))
-        if len(growth) > 2:
-            first, second, third = (sizes for _, sizes in growth[-3:])
-            if third[-1] - second[-1] > max(second[-1] - first[-1], 20) and second[-1] > first[-1] + 1:
-                when = np.argmax(third - second > np.maximum(second - first, 10)) / 100 * self.spans.sum()
-                raise Refusal(
-                    f"the gramian is infinite from a horizon of roughly {when:.1g}: it grows without bound as the box "
-                    "widens, because h does; shorten the horizon, narrow the prior, bound h, or add reflecting walls"
-                )
+        initial = abs(self.root**2 * future * space.volumes)
+        pace = total(comm, initial @ potential) / total(comm, initial.sum())
+        if self.step * pace > 1 and not sweep.solver.substeps:
+            raise _Hasty(min(0.5 / pace, self.step / 4))
+        _require_finite(growth, space, scale)
         initial = space.weights(self.root**2 * abs(future))
         sweep.initial = initial / total(comm, initial.sum())
         blocks = sweep.forward(keep=sweep.monitor is not None)
@@ -210,6 +193,20 @@ class _Pair:
         weighed = factor * self.importance
         values, vectors = np.linalg.eigh(total(space.comm, weighed @ weighed.T))
         return space.comm.bcast(vectors[:, values > self.cut * size]).T @ factor
+
+
+def _require_finite(growth: list[tuple[float, float]], space: Space, log_trace: float) -> None:
+    """Add a box to the ever wider ones, and refuse if W grows ever faster with them."""
+    width = float(largest(space.comm, np.vstack([space.nodes, -space.nodes]).max(1, initial=-np.inf)).sum())
+    while growth and 1.15 * growth[-1][0] > width:
+        width = growth.pop()[0]
+    growth.append((width, log_trace))
+    rises = np.diff([size for _, size in growth[-3:]])
+    if len(rises) == 2 and rises[0] > 1 and rises[1] > max(rises[0], 20):
+        raise Refusal(
+            "the gramian is infinite at this horizon: it grows without bound as the box widens, because h does; "
+            "shorten the horizon, narrow the prior, bound h, or add reflecting walls"
+        )
 
 
 def _overflow(time: float) -> Refusal:

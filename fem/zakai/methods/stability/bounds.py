@@ -1,4 +1,4 @@
-"""What the theory promises for the rate at which a chain's filter forgets its prior."""
+"""What the theory promises for the rate at which a filter forgets its prior."""
 
 from __future__ import annotations
 
@@ -7,7 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from zakai.methods.observability.subspaces import classes
+from zakai.descriptions.model import Diffusion
+from zakai.descriptions.observations import Path
+from zakai.errors import Refusal
+from zakai.methods.reference import Linear, SteadyState
+from zakai.methods.stability.classes import classes
+from zakai.methods.stability.sensor import gains
+from zakai.operators.space import constants
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +55,25 @@ def bounds(rates: sparse.csr_array, h: np.ndarray | None, right: np.ndarray, wro
             asymptotic["low_noise_most"] = float(states * invariant[0] @ squares + squares.sum()) / 2
     dominated = not right[wrong == 0].any()
     return Bounds(uniform, asymptotic, float((right[wrong > 0] / wrong[wrong > 0]).min()) * dominated)
+
+
+def kalman_bucy(model: Diffusion, sensor: Path) -> SteadyState | None:
+    """The filter's steady state, if it has one and the model is linear on the whole space, going by a scan."""
+    if set(model.boundary.values()) != {"open"}:
+        return None
+    ends, d, values = model.domain.bounds, model.dimension, constants(model)
+    x = ends[:, :1] + np.diff(ends) * np.random.default_rng(0).random((d, 2000))
+    sigma, design = model.sigma_at(x, values), np.c_[x.T, np.ones(x.shape[1])]
+    rows = np.vstack([model.drift_at(x, values), gains(model, sensor, x)]).T
+    slopes = np.linalg.lstsq(design, rows)[0]
+    if np.ptp(sigma, axis=-1).any() or (abs(design @ slopes - rows) > 1e-10 * abs(rows).max(0)).any():
+        return None
+    slopes = np.where(abs(slopes[:d]) * np.diff(ends) > 1e-12 * abs(rows).max(0), slopes[:d], 0).T
+    noise = np.array([sensor.scale(i, model, x[:, :1], values).item() for i in range(len(sensor.h))])
+    try:
+        return Linear(slopes[:d], sigma[..., 0], slopes[d:] * noise[:, None], noise, 0.0, 1.0).steady_state()
+    except Refusal:
+        return None
 
 
 def _least(moves: sparse.sparray) -> np.ndarray:

@@ -82,11 +82,12 @@ class Twins:
 
         The last column sums the paths' weights, which are their chances of survival.
         """
-        return sum(self._sums(self._path(innovations[:, rows])) for rows in self._chunks(innovations.shape[1]))
+        return sum(self._sums(self.along_path(innovations[:, rows])) for rows in self._chunks(innovations.shape[1]))
 
     def of_samples(self, sensor: Samples, times: np.ndarray, values: np.ndarray, absorbed: np.ndarray) -> np.ndarray:
         """The same for samples `values` (paths, times, channels) of states that were `absorbed` at given times."""
-        return sum(self._sums(self._samples(sensor, times, values[r], absorbed[r])) for r in self._chunks(len(values)))
+        chunks = self._chunks(len(values))
+        return sum(self._sums(self.along_samples(sensor, times, values[r], absorbed[r])) for r in chunks)
 
     def _chunks(self, count: int) -> list[slice]:
         rows = max(CHUNK // self.space.size, 32)
@@ -113,7 +114,8 @@ class Twins:
         laws *= 1 / (laws @ self._one)[..., None]
         return laws
 
-    def _path(self, innovations: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def along_path(self, innovations: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """After each event: the laws (2, paths, n), the paths' weights, and their `data` divergences."""
         batch, count = self.batch, innovations.shape[1]
         laws, weights, data = np.repeat(self.priors[:, None], count, 1), np.ones(count), np.zeros(count)
         for event, rises in enumerate(innovations):
@@ -125,9 +127,10 @@ class Twins:
             weights *= survival
             yield laws, weights, data
 
-    def _samples(
+    def along_samples(
         self, sensor: Samples, times: np.ndarray, values: np.ndarray, absorbed: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The same for samples."""
         count, model = len(values), self.batch.problem.model
         laws, rows = np.repeat(self.priors[:, None], count, 1), np.arange(count)
         for event, time in enumerate(self.batch.time):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -15,12 +14,13 @@ from zakai.descriptions.field import Field, number, numbers
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
-from zakai.errors import InputError, suggest
+from zakai.errors import InputError, Refusal, suggest
+from zakai.methods.stability.bounds import Bounds, bounds, kalman_bucy
+from zakai.methods.stability.classes import classes
 from zakai.methods.stability.divergences import DIVERGENCES, Twins, tilted
-from zakai.methods.observability.gramian import gains
-from zakai.methods.stability.bounds import Bounds, bounds
-from zakai.methods.stability.means import Study, is_blind, snapped
-from zakai.methods.observability.subspaces import classes
+from zakai.methods.stability.means import Study, snapped
+from zakai.methods.stability.results import Poincare, Stability
+from zakai.methods.stability.sensor import gains, is_blind, is_steady
 from zakai.operators.space import Unseen, constants
 from zakai.operators.states import States
 from zakai.sweeps.ensemble import Batch
@@ -29,47 +29,8 @@ from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 
 ROWS = 10  # even steps to the horizon at which results are always reported
+RUN = 200  # steps of the path along which β_t is found
 MAX_PATHS = 10**9
-
-
-@dataclass(frozen=True, eq=False)
-class Stability:
-    """Expectations under the right prior at each of `times`, by name in `values`, with their `standard_errors`.
-
-    A divergence that was asked for but starts infinite may be NaN later on. `rates` holds, for those that decay, the
-    rate fitted to the later half of their fall and its standard error. A chain with constant rates has `bounds`.
-    `error_estimate` is the worst bias plus four standard errors, in the units of the tolerance.
-    """
-
-    times: np.ndarray
-    values: dict[str, np.ndarray]
-    standard_errors: dict[str, np.ndarray]
-    rates: dict[str, tuple[float, float]]
-    bounds: Bounds | None
-    paths: int
-    error_estimate: float
-    unknowns: int
-    ranks: int
-    seconds: float
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.values[name]
-
-    @property
-    def rate_bound(self) -> float | None:
-        """The best c for which min(dμ/dν)·E χ²_t ≤ e^(−ct) χ²_0 is known to hold."""
-        return self.bounds.best if self.bounds else None
-
-    def table(self) -> dict[str, np.ndarray]:
-        errors = {f"{name}_standard_error": errors for name, errors in self.standard_errors.items()}
-        return {"t": self.times, **self.values, **errors}
-
-    def summary(self) -> dict[str, Any]:
-        found = {name: getattr(self, name) for name in ("rate_bound", "paths", "error_estimate", "unknowns")}
-        found["fitted_rates"] = {name: dict(zip(("value", "standard_error"), r)) for name, r in self.rates.items()}
-        if self.bounds:
-            found |= {"uniform_rates": self.bounds.uniform, "asymptotic_rates": self.bounds.asymptotic}
-        return found | {"ranks": self.ranks, "seconds": self.seconds}
 
 
 def stability(
@@ -81,6 +42,7 @@ def stability(
     times: Any = (),
     step: float | None = None,
     divergences: Sequence[str] = DIVERGENCES,
+    poincare: bool = False,
     paths: int | None = None,
     seed: int = 0,
     tolerance: float | None = None,
@@ -90,7 +52,8 @@ def stability(
 
     `sensor` is a `Path` without data, or `Samples` that come every `step`. `divergences` are among chi2, kl and tv, and
     data: the KL divergence between the two priors' laws of the path so far. A chain with several ergodic classes
-    adds detection: the chance that the wrong filter gives to the class in which the state will end.
+    adds detection: the chance that the wrong filter gives to the class in which the state will end. `poincare` adds
+    the Poincaré constant of the invariant law, and that of the wrong filter along one simulated run.
 
     Bias plus four standard errors is within the tolerance of each value's own size, or of a floor where that is more.
     The floor is a hundredth of the start, or of 1 if that is less; a tenth for TV. Giving `paths` lifts the promise.
@@ -99,13 +62,15 @@ def stability(
     wrong, names = model.law(wrong_prior, "wrong_prior"), list(dict.fromkeys(divergences))
     problem = _problem(model, sensor, horizon, times, step)
     _require(problem, names, paths, seed)
-    found, limits, absorption = list(names), None, None
+    found, limits, absorption, steady = list(names), None, None, None
+    constant, conditional = _poincare(problem, wrong, step, seed, solver) if poincare else (None, None)
     also: list[Field] = []
     if isinstance(model, Chain):
-        limits, absorption = _theory(model, sensor, wrong)
+        limits, absorption = _theory(problem, model, wrong)
         found += ["detection"] * (absorption is not None)
     elif isinstance(model, Diffusion):
         _require_decay(problem, wrong, solver)
+        steady = kalman_bucy(model, sensor) if isinstance(sensor, Path) and is_steady(problem) else None
         tilt = tilted(model, wrong) if "chi2" in names else None
         if tilt is None or np.isinf(_first_chi2(problem, wrong, solver)):
             found = [name for name in names if name != "chi2"] or ["tv"]
@@ -120,10 +85,10 @@ def stability(
     errors |= dict(zip(found, mean.standard_error.T))
     fits = {name: _fit(problem.reported, means.replicates[..., i], means.floors[i]) for i, name in enumerate(found)}
     rates = {name: fit for name, fit in fits.items() if fit and name in DIVERGENCES}
-    size, seconds = means.space.size, time.perf_counter() - began
     return Stability(
-        problem.reported, values, errors, rates, limits, means.paths, means.error, size, problem.comm.size, seconds
-    )
+        problem.reported, values, errors, rates, limits, steady, constant, conditional, means.example, means.space,
+        means.paths, means.error, problem.comm.size, time.perf_counter() - began,
+    )  # fmt: skip
 
 
 def _problem(model: Model, sensor: Path | Samples, horizon: float, times: Any, step: float | None) -> Problem:
@@ -156,7 +121,7 @@ def _require(problem: Problem, names: list[str], paths: int | None, seed: int) -
             raise InputError(f"{label}: expected a whole number from {least} to {most:.0e}, got {value!r}")
 
 
-def _theory(model: Chain, sensor: Path | Samples, wrong: Field | Point) -> tuple[Bounds | None, np.ndarray | None]:
+def _theory(problem: Problem, model: Chain, wrong: Field | Point) -> tuple[Bounds | None, np.ndarray | None]:
     """A chain's bounds; and, if it has several ergodic classes, the chances of ending in each."""
     space, values = States(model.states, MPI.COMM_SELF), constants(model, model.start or 0.0)
     try:
@@ -165,11 +130,29 @@ def _theory(model: Chain, sensor: Path | Samples, wrong: Field | Point) -> tuple
         raise InputError(f"{unseen.args[0].label}: it is 0 on every state; give some state a weight") from None
     if any("t" in field.names for field in model.coefficients):
         return None, None
-    steady = isinstance(sensor, Path) and not any("t" in field.names for field in sensor.fields)
-    rates = model.rates_at(values)
+    sensor, rates = problem.observations, model.rates_at(values)
+    steady = isinstance(sensor, Path) and is_steady(problem)
     absorption = classes(rates).absorption
     limits = bounds(rates, gains(model, sensor, space.nodes) if steady else None, *priors)
     return limits, absorption if len(absorption) > 1 else None
+
+
+def _poincare(
+    problem: Problem, wrong: Field | Point, step: float | None, seed: int, solver: Solver
+) -> tuple[Poincare | str, Poincare]:
+    """The ordinary constant, or why there is none; and β_t."""
+    from zakai.methods.simulation import simulate
+    from zakai.methods.stability.poincare import poincare
+
+    model, length = problem.model, problem.finish - problem.start
+    data = simulate(model, problem.observations, length, step or length / RUN, seed).observations
+    if isinstance(data, Samples):  # as in the ensemble, none comes at the start
+        data = Samples(data.times[1:], data.values[1:], data.h, data.noise, **data.extras)
+    conditional = poincare(model.replace(prior=wrong), data, solver=solver)
+    try:
+        return poincare(model, solver=solver), conditional
+    except (InputError, Refusal) as reason:
+        return str(reason), conditional
 
 
 def _require_decay(problem: Problem, wrong: Field | Point, solver: Solver) -> None:

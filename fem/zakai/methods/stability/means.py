@@ -18,7 +18,7 @@ from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.methods.stability.divergences import Twins
-from zakai.methods.observability.gramian import gains
+from zakai.methods.stability.sensor import gains, is_blind
 from zakai.operators.space import Space
 from zakai.operators.states import States
 from zakai.parallel import largest
@@ -39,14 +39,15 @@ logger = logging.getLogger("zakai")
 @dataclass(frozen=True, eq=False)
 class Means:
     """`replicates` (count, times, names) are independent estimates from `paths` in all. `error` is the worst bias
-    plus four standard errors, over `units` (times, names). `floors` are the least units.
+    plus four standard errors, over each value or its name's entry in `floors`. `example` holds both filters along one
+    path, as weights (times, 2, n) on `space`.
     """
 
     replicates: np.ndarray
     floors: np.ndarray
     error: float
     paths: int
-    steps: int
+    example: np.ndarray
     space: Space
 
 
@@ -120,7 +121,7 @@ class Study:
             errors, limit = (scatter, tolerance) if fixed else (errors, budget)
             if paths is not None or self.blind or errors.max() <= limit:
                 error = float((scatter + 1.5 * miss + doubt).max()) + in_space
-                return Means(fine, floors, error, wanted * count * (not self.blind), len(twins[0].batch), space)
+                return Means(fine, floors, error, wanted * count * (not self.blind), self._example(twins[0]), space)
             # More paths in a replicate gain more than more replicates do: assume little, and look again.
             excess = errors.max() / limit
             least = wanted * count * excess**1.5
@@ -153,7 +154,7 @@ class Study:
         def measure(batch: Batch, innovations: np.ndarray) -> np.ndarray:
             twins = self._twins(batch.space, 1, batch.flow.depth) if self.sampled else self._twins_on(batch)
             sums = twins.of_samples(*data) if self.sampled else twins.of_path(innovations)
-            found = np.nan_to_num(_ratios(sums[None, None, self._rows])[0, 0], nan=np.nan)
+            found = np.nan_to_num(_ratios(sums[None, None, self._rows])[0, 0], nan=np.nan)  # inf must equal inf
             return np.log(abs(found) + self._floors(twins) / 2) * 1.5
 
         solver = replace(self.solver, tolerance=max(SPACE * self.solver.tolerance, 1e-12))
@@ -219,6 +220,15 @@ class Study:
         every = some + runs[0](slice(part, None)) if part < count else some
         return np.array([every, some, runs[1](slice(part)) if len(runs) > 1 else some])[:, self._rows]
 
+    def _example(self, twins: Twins) -> np.ndarray:
+        if self.sampled:
+            states = twins.along_samples(*self._draw(1, (self.seed, 0)))
+        else:
+            states = twins.along_path(increments([twins.batch.edges], twins.batch.channels, 1, self.seed)[0])
+        reports = twins.batch.reports[self._rows]
+        with np.errstate(all="ignore"):
+            return np.array([laws[:, 0] for event, (laws, _, _) in enumerate(states) if event in reports])
+
     def _checked(self, replicates: np.ndarray) -> Mean:
         for row in np.flatnonzero(np.isnan(replicates).any((0, 2)))[:1]:
             raise Refusal(
@@ -236,15 +246,6 @@ class Study:
                 f"{self.names[column]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the number of paths, "
                 "leave that out of divergences, or use more ranks"
             )
-
-
-def is_blind(problem: Problem) -> bool:
-    """Whether the sensor is the same in every state, so that the data do not matter."""
-    fields, states = problem.observations.fields, problem.model.states
-    return not any(
-        f.axes or (states and isinstance(f.source, list | tuple | np.ndarray) and len(set(f.source)) > 1)
-        for f in fields
-    )
 
 
 def snapped(times: np.ndarray, given: np.ndarray, length: float) -> np.ndarray:
