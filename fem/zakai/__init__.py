@@ -28,6 +28,8 @@ _PUBLIC = {
     "methods.eigen.results": "Eigenpairs",
     "methods.pathwise.fields": "Pathwise pathwise",
     "methods.pathwise.cost": "control_cost",
+    "methods.dual.solving": "dual",
+    "methods.dual.results": "Dual",
     "methods.reference": "Benes Linear",
     "methods.fit.estimate": "Fit fit",
     "methods.fit.likelihood": "Likelihood",

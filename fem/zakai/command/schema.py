@@ -71,6 +71,7 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
     "observations": {
         **dict.fromkeys(["file", "time", "time_unit", "kind", "decimal", "date_order", "time_zone", "encoding"], TEXT),
         "missing": listing(NUMBER | TEXT, "numbers and texts"),
+        "id": TEXT,
         "columns": NAMES,
         "position": Kind("two columns' names", lambda v: isinstance(v, list) and len(v) == 2 and NAMES.admits(v)),
         "h": FIELDS,
@@ -104,7 +105,13 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
     "fit": {"free": NAMES, "bounds": Kind("a table or a list of [low, high]", lambda v: isinstance(v, dict | list))},
     "condition": {"horizon": POSITIVE, "terminal": FIELD, "running": FIELD, "end": POINT},
     "eigen": {"count": COUNT, "running": FIELD},
-    "dual": {"terminal": FIELD, "horizon": POSITIVE},
+    "dual": {
+        **dict.fromkeys(["terminal", "control", "feedback"], FIELD),
+        **dict.fromkeys(["steps", "samples"], COUNT),
+        "horizon": POSITIVE,
+        "innovation": FLAG,
+        "means": mapping(FIELD, "formulas by name"),
+    },
     "observability": {
         "horizon": POSITIVE,
         "modes": COUNT,

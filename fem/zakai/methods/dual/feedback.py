@@ -1,6 +1,7 @@
 """The dual system under a feedback on the filter: Y = E[η], where −dη = (𝒜η + h·U q)dt + hη·dZ and η_T = F.
 
 V solves the same equation from 0 with DU in the place of U, and DU is a difference quotient on the same Z.
+In the innovation form h − π(h) takes the place of h in h·U.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from zakai.errors import InputError
-from zakai.methods.dual.futures import Answer, Control, Futures
+from zakai.methods.dual.futures import Adapted, Answer, Futures, with_one
 from zakai.sweeps.ensemble import Batch
 
 TILT = 0.02  # of a filter, in standard deviations of h, in a difference quotient
@@ -32,7 +33,7 @@ class Filters:
 
 
 @dataclass(frozen=True, eq=False)
-class Feedback(Control):
+class Feedback(Adapted):
     """The control `law(filters)`, which gives a value for each row and channel."""
 
     law: Callable[[Filters], Any]
@@ -42,9 +43,9 @@ class Feedback(Control):
         found = np.asarray(self.law(Filters(batch.values(event)["t"], batch.space.nodes, laws)), dtype=float)
         shape = len(laws), batch.channels
         if found.shape != shape and (found.shape, 1) != (shape[:1], shape[1]):
-            raise InputError(f"control: expected a row a filter and a column a channel, {shape}; got {found.shape}")
+            raise InputError(f"feedback: expected a row a filter and a column a channel, {shape}; got {found.shape}")
         if not np.isfinite(found).all() and np.isfinite(laws).all():
-            raise InputError(f"control: the feedback is not finite at t = {batch.time[event]:.6g}; mend it")
+            raise InputError(f"feedback: it is not finite at t = {batch.time[event]:.6g}; mend it")
         return found.reshape(shape) * batch.noise(event)
 
     def answers(self, futures: Futures) -> list[Answer]:
@@ -59,7 +60,8 @@ class Feedback(Control):
 
         def source(index: int, side: int, functions: np.ndarray) -> None:
             if side:
-                functions[1:] += batch.span[event + index] * pushes[index] @ batch.h(event + index) * functions[0]
+                h = with_one(batch.h(event + index))
+                functions[1:] += batch.span[event + index] * pushes[index] @ h * functions[0]
 
         functions, target, found = np.zeros((2 + 2 * batch.channels, rows, n)), self.target(batch), []
         known = np.full((rows, 1), batch.prior @ target)
@@ -72,17 +74,23 @@ class Feedback(Control):
     def level(self, batch: Batch, noise: np.ndarray) -> tuple[float, np.ndarray, float]:
         return 0.0, self(batch, 0, batch.prior[None])[0], self._divergence(batch, 0, batch.prior[None])[0]
 
-    def last(self, batch: Batch, laws: np.ndarray) -> np.ndarray:
-        return self(batch, len(batch) - 1, laws)
+    def last(self, batch: Batch, laws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self(batch, len(batch) - 1, laws), self._divergence(batch, len(batch) - 1, laws)
 
     def integral(self, futures: Futures) -> np.ndarray:
-        """Itô's ∫U·dZ on each future, by the trapezoidal rule and its correction."""
+        """Itô's ∫U·dZ, or ∫U·dI, on each future, by the trapezoidal rule and its correction."""
         batch, found = futures.batch, np.zeros(len(futures.final))
         for step in batch.forward(futures.increments, futures.laws, first=futures.event):
             for laws in step.ahead, step.law:
-                found += np.vecdot(self(batch, step.event, laws), step.increments) / 2
-                found -= self._divergence(batch, step.event, laws) * batch.span[step.event] / 4
+                pushes = self._pushes(batch, step.event, laws)
+                drift = pushes[:, -1] - self._divergence(batch, step.event, laws) / 2
+                found += (np.vecdot(pushes[:, :-1], step.increments) + drift * batch.span[step.event]) / 2
         return found
+
+    def _pushes(self, batch: Batch, event: int, laws: np.ndarray) -> np.ndarray:
+        """What multiplies h and 1 in the dual system: U, and then −π(h)·U in the innovation form or else 0."""
+        control = self(batch, event, laws)
+        return np.column_stack([control, -np.vecdot(control, laws @ batch.h(event).T) * self.innovation])
 
     def _divergence(self, batch: Batch, event: int, laws: np.ndarray) -> np.ndarray:
         """Σ D_i U_i, for each row."""
@@ -91,14 +99,14 @@ class Feedback(Control):
         return np.einsum("iri,ir->r", controls[0] - controls[1], 0.5 / sizes)
 
     def _controls(self, futures: Futures, ahead: np.ndarray) -> np.ndarray:
-        """Each event's mean control (events, copies, rows, channels), for copies of the rows that start as `ahead`."""
+        """Each event's mean pushes (events, copies, rows, channels + 1), for copies of the rows that start as `ahead`."""
         batch, rows, found, laws = futures.batch, len(futures.final), [], ahead
         for event, rises in enumerate(futures.increments, futures.event):
             ahead = batch.advance(event, laws, True) if event > futures.event else ahead
             laws = (ahead.reshape(-1, rows, ahead.shape[1]) * batch.weight(event, rises)[0]).reshape(ahead.shape)
             laws /= laws.sum(1, keepdims=True)
-            found.append((self(batch, event, ahead) + self(batch, event, laws)) / 2)
-        return np.reshape(found, (len(found), -1, rows, batch.channels))
+            found.append((self._pushes(batch, event, ahead) + self._pushes(batch, event, laws)) / 2)
+        return np.reshape(found, (len(found), -1, rows, batch.channels + 1))
 
 
 def _tilts(laws: np.ndarray, h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

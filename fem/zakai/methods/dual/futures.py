@@ -70,14 +70,19 @@ class Answer:
 
 
 @dataclass(frozen=True, eq=False)
-class Control(ABC):
-    """A rule for U, in the dual system that ends at F, the `terminal`."""
+class Control:
+    """A rule for U, in the dual system that ends at F, the `terminal`. In the `innovation` form I takes Z's place."""
 
     terminal: Field
+    innovation: bool
 
     def target(self, batch: Batch) -> np.ndarray:
         """F at the nodes."""
         return batch.space.interpolate(self.terminal, constants(batch.problem.model, batch.problem.finish))
+
+
+class Adapted(Control, ABC):
+    """A control that depends on Z, so that Y and V are means over its futures."""
 
     def futures(self, batch: Batch, event: int, laws: np.ndarray, noise: np.ndarray, drivers: Any = None) -> Futures:
         """Futures from the model, started at the laws or at `drivers`, for innovations (events, rows, channels)."""
@@ -99,8 +104,8 @@ class Control(ABC):
         """At the batch's start: the constant that Y lacks, U, and Σ D_i U_i."""
 
     @abstractmethod
-    def last(self, batch: Batch, laws: np.ndarray) -> np.ndarray:
-        """U at the horizon, where V = 0: of shape (rows, channels)."""
+    def last(self, batch: Batch, laws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """At the horizon, where V = 0: U, of shape (rows, channels), and Σ D_i U_i."""
 
 
 def follow(
@@ -121,3 +126,8 @@ def follow(
     rises, own, notes = zip(*kept)
     totals = np.array(own) if totals is None else totals
     return Futures(batch, event, laws, ahead, step.law, np.array(rises), totals, list(notes))
+
+
+def with_one(h: np.ndarray) -> np.ndarray:
+    """The rows of h, and then the constant 1."""
+    return np.concatenate([h, np.ones_like(h[:1])])

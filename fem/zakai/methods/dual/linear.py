@@ -7,11 +7,13 @@ where w is the law of the state without data. The optimum is the best estimator 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from zakai.errors import Refusal
+from zakai.methods.dual.futures import Control
 from zakai.sweeps.ensemble import Batch
 
 
@@ -79,6 +81,38 @@ class Plan:
         events = range(1, len(laws))
         energy = sum(variance(laws[k], self.ahead(k)) - variance(laws[k - 1], self.states[k - 1]) for k in events)
         return variance(laws[0], self.states[0]) + energy + self.batch.span @ np.square(self.control).sum(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Deterministic(Control):
+    """The control `schedule(t)`, a value a channel; or, without one, the best, found to a `precision`."""
+
+    schedule: Callable[[float], np.ndarray] | None
+    precision: float
+
+    def plan(self, batch: Batch) -> Plan:
+        if self.schedule is None:
+            return Plan.best(batch, self.target(batch), self.precision)
+        control = [self.schedule(batch.values(event)["t"]) * batch.noise(event) for event in range(len(batch))]
+        return Plan.of(batch, self.target(batch), np.array(control))
+
+
+def kalman(batch: Batch, increments: np.ndarray) -> np.ndarray:
+    """The best linear estimate of a chain's indicators after each event, for `increments` (events, channels):
+
+    dm = Aᵀm dt + Σh·(dZ − m(h)dt),    Σ′ = AᵀΣ + ΣA + w(Γ) − ΣhᵀhΣ.
+
+    Σ is kept as diag(w) less the `known` second moment of m, whose equation has no term in Γ.
+    """
+    mean, known, found = batch.prior, np.outer(batch.prior, batch.prior), []
+    for event, (law, span, rise) in enumerate(zip(unobserved(batch), batch.span, increments)):
+        mean, h = batch.advance(event, mean, True), batch.h(event)
+        known = batch.advance(event, batch.advance(event, known, True).T, True)
+        cross = h * law - h @ known
+        gain = np.linalg.solve(np.eye(len(h)) + span * cross @ h.T, cross)
+        mean, known = mean + (rise - span * h @ mean) @ gain, known + span * cross.T @ gain
+        found.append(mean)
+    return np.array(found)
 
 
 def unobserved(batch: Batch) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.methods.dual.futures import Answer, Control, Futures, follow
+from zakai.methods.dual.futures import Adapted, Answer, Futures, follow, with_one
 from zakai.methods.dual.linear import Plan
 from zakai.sweeps.ensemble import Batch, Step
 
@@ -22,10 +22,9 @@ GUIDES = 3  # batches whose linear controls are kept
 
 
 @dataclass(frozen=True, eq=False)
-class Optimal(Control):
-    """In the `innovation` form I takes the place of Z, and so the model's mean takes the place of Ẽ."""
+class Optimal(Adapted):
+    """In the innovation form the model's mean takes the place of Ẽ. That changes Y by a constant, and U + V not at all."""
 
-    innovation: bool = False
     _guides: dict[Batch, Plan] = field(default_factory=dict)
 
     def guide(self, batch: Batch) -> Plan:
@@ -68,8 +67,10 @@ class Optimal(Control):
         gain, curve = derivatives(law, batch.h(0), chance, miss)
         return level, -gain.mean(0), -curve.mean()
 
-    def last(self, batch: Batch, laws: np.ndarray) -> np.ndarray:
-        return -moments(laws, batch.h(len(batch) - 1), self.target(batch))[1]
+    def last(self, batch: Batch, laws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        target = self.target(batch)
+        gain, curve = derivatives(laws, batch.h(len(batch) - 1), np.ones((1, 1)), target - (laws @ target)[:, None])
+        return -gain, -curve
 
 
 def _ends(futures: Futures, target: np.ndarray, count: int) -> np.ndarray:
@@ -77,10 +78,6 @@ def _ends(futures: Futures, target: np.ndarray, count: int) -> np.ndarray:
     functions = np.zeros((count, *futures.final.shape))
     functions[0], functions[1] = 1, target - (futures.final @ target)[:, None]
     return functions
-
-
-def with_one(h: np.ndarray) -> np.ndarray:
-    return np.concatenate([h, np.ones_like(h[:1])])
 
 
 def moments(laws: np.ndarray, h: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

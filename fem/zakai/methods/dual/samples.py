@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from zakai.methods.dual.feedback import Feedback
-from zakai.methods.dual.futures import Answer, Control, Futures
+from zakai.methods.dual.futures import Adapted, Answer, Futures, follow
+from zakai.methods.dual.linear import Plan
+from zakai.methods.dual.settling import Sample
 from zakai.sweeps.ensemble import Batch
-
-Sample = dict[str, Any]
 
 
 def drivers(law: np.ndarray, sources: Any, rows: int, turn: float) -> np.ndarray:
@@ -20,7 +20,7 @@ def drivers(law: np.ndarray, sources: Any, rows: int, turn: float) -> np.ndarray
     return np.concatenate([np.broadcast_to(law, (rows // 2, len(law))), sources[picks].toarray()])
 
 
-def unknowns(batch: Batch, control: Control, sources: Any, noise: np.ndarray, turn: float) -> Sample:
+def unknowns(batch: Batch, control: Adapted, sources: Any, noise: np.ndarray, turn: float) -> Sample:
     """Y, U and U + V at the batch's start, with the last two's Σ D_i, from Brownian `noise` (events, rows, channels).
 
     A mean given X = x needs futures that x could have made. So half of them start from the sparse rows of `sources`, if
@@ -40,28 +40,38 @@ def unknowns(batch: Batch, control: Control, sources: Any, noise: np.ndarray, tu
     }
 
 
-def costs(batch: Batch, control: Control, noise: np.ndarray, turn: float) -> Sample:
+def costs(batch: Batch, control: Adapted, noise: np.ndarray, turn: float) -> Sample:
     """J from the control objective, and the errors from the filter, for `noise` of shape (events, rows, 2·channels).
 
     The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures.
     """
-    futures = control.futures(batch, 1, batch.prior, np.concatenate(np.split(noise[1:], 2, axis=2), axis=1))
+    futures = control.futures(batch, 1, batch.prior, _halves(noise))
     variance, term = (part[0] for part in _terms(futures, control.answers(futures), 1))
-    last = np.square(control.last(batch, futures.final)).sum(1).mean() * batch.span[-1] / 2
+    last = np.square(control.last(batch, futures.final)[0]).sum(1).mean() * batch.span[-1] / 2
     running = sum(share * terms.mean() for _, share, _, terms in stages(batch, control, noise, turn))
-    target = control.target(batch)
-    target = target - batch.prior @ target
+    integrals = control.integral(futures) if isinstance(control, Feedback) else None
+    return {"cost": variance + term + running + last, **errors(futures, control.target(batch), integrals)}
+
+
+def planned_errors(plan: Plan, noise: np.ndarray) -> Sample:
+    """The `errors` of a deterministic control, for `noise` as in `costs`."""
+    futures = follow(plan.batch, 1, plan.batch.prior, _halves(noise), drawn=True)
+    return errors(futures, plan.states[-1], np.einsum("ec,erc->r", plan.control[1:], futures.increments))
+
+
+def errors(futures: Futures, target: np.ndarray, integrals: np.ndarray | None = None) -> Sample:
+    """E Var(F | Z); and, given each future's ∫U·dZ, the mean squared error of that unbiased estimator."""
+    target = target - futures.batch.prior @ target
     estimates = futures.final @ target
-    found = {"cost": variance + term + running + last}
-    found["expected_variance"] = np.mean(futures.final @ target**2 - estimates**2)
-    if isinstance(control, Feedback):
-        misses = (estimates + control.integral(futures)).reshape(2, -1)
+    found = {"expected_variance": np.mean(futures.final @ target**2 - estimates**2)}
+    if integrals is not None:
+        misses = (estimates + integrals).reshape(2, -1)
         found["mean_squared_error"] = found["expected_variance"] + np.mean(misses**2) - misses.mean(1).prod()
     return found
 
 
 def stages(
-    batch: Batch, control: Control, noise: np.ndarray, turn: float
+    batch: Batch, control: Adapted, noise: np.ndarray, turn: float
 ) -> Iterator[tuple[int, float, np.ndarray, np.ndarray]]:
     """Events, their weights in a sum over time, and samples of Var_π(Y) before each and of the running cost about it.
 
@@ -80,6 +90,11 @@ def stages(
         four = np.stack([first, -first, second, -second], axis=2).reshape(len(first), -1, batch.channels)
         futures, laws = control.futures(batch, event, np.repeat(laws[: len(mine)], 4, 0), four), laws[len(mine) :]
         yield event, count / taken, *_terms(futures, control.answers(futures), len(mine))
+
+
+def _halves(noise: np.ndarray) -> np.ndarray:
+    """Noise in twice the channels, as two independent halves of twice the rows, from event 1 on."""
+    return np.concatenate(np.split(noise[1:], 2, axis=2), axis=1)
 
 
 def _terms(futures: Futures, answers: list[Answer], pasts: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,1 @@
+"""The optimal control problem that is dual to filtering."""

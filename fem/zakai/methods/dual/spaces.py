@@ -1,0 +1,85 @@
+"""The space on which a dual problem is solved. Each rank finds the same alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai.descriptions.field import Field
+from zakai.descriptions.model import Diffusion
+from zakai.descriptions.solver import Solver
+from zakai.errors import InputError
+from zakai.methods.dual.futures import Adapted, Control, follow
+from zakai.methods.dual.linear import Deterministic, unobserved
+from zakai.methods.dual.record import Record
+from zakai.methods.dual.samples import drivers, errors, unknowns
+from zakai.operators.space import Space, Unseen, constants
+from zakai.operators.states import States
+from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble_space import resolve
+from zakai.sweeps.problem import Problem
+
+SPACE = 0.3  # its share of the tolerance
+
+
+def suited(
+    problem: Problem, solver: Solver, step: float, control: Control, points: np.ndarray, record: Record | None
+) -> tuple[Space, float]:
+    """A space for the futures from the prior and from `points`, and for the filter of a `record`; and its error."""
+    model = problem.model
+    if not isinstance(model, Diffusion):
+        space = States(model.states, MPI.COMM_SELF)
+        try:
+            space.law(model.prior, constants(model, problem.start))
+        except Unseen:
+            raise InputError("prior: it is 0 on every state; give some state a weight") from None
+        return space, 0.0
+
+    def others(batch: Batch, innovations: np.ndarray) -> Iterator[np.ndarray]:
+        if isinstance(control, Adapted):
+            yield innovations  # as Z itself
+            if (probes := sources(batch.space, points)) is not None:
+                starts = drivers(batch.prior, probes, innovations.shape[1], 0.5)
+                yield np.array([step.increments for step in batch.forward(innovations, starts, drawn=True)])
+        if record:
+            yield np.broadcast_to(record.increments(batch)[:, None], innovations.shape)
+
+    def measure(batch: Batch, innovations: np.ndarray) -> np.ndarray:
+        target, probes = control.target(batch), sources(batch.space, points)
+        futures = follow(batch, 1, batch.prior, innovations[1:], drawn=True)
+        parts = [errors(futures, target)["expected_variance"]]
+        if isinstance(control, Deterministic):
+            plan = control.plan(batch)
+            state, steering = plan.states[0], plan.control
+            parts.append(plan.cost(unobserved(batch)))
+        else:
+            assert isinstance(control, Adapted)
+            found = unknowns(batch, control, probes, innovations, 0.5)
+            state, steering = found["state"], found["control"]
+        mean = batch.prior @ state
+        parts += [mean, batch.prior @ (state - mean) ** 2, steering / batch.noise(0)]
+        parts += [] if probes is None else [probes @ state]
+        if record:
+            laws, h = np.array(list(record.filters(batch))), batch.h(len(batch) - 1)
+            parts += [laws @ target, laws @ (h * target).T - (laws @ h.T) * (laws @ target)[:, None]]
+        return np.concatenate([np.ravel(part) for part in parts])
+
+    around = [_around(points, model)] if len(points) and "open" in model.boundary.values() and not solver.fixed else []
+    solver = replace(solver, tolerance=max(SPACE * solver.tolerance, 1e-12), substeps=None)
+    found = resolve(problem, solver, step, measure, around, others=others)
+    return found.space, found.error
+
+
+def sources(space: Space, points: np.ndarray) -> Any:
+    """The weights of Dirac measures at points (m, d), as sparse rows; None if there are none."""
+    return space.probes(points) if len(points) else None
+
+
+def _around(points: np.ndarray, model: Diffusion) -> Field:
+    """A law about the points, which makes an open box wide enough for the state to start there."""
+    widths = np.diff(model.domain.bounds) / 40
+    return Field(lambda x: sum(np.exp(-np.square((x - p[:, None]) / widths).sum(0) / 2) for p in points), "probes")

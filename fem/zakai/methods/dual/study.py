@@ -1,0 +1,203 @@
+"""A dual problem on its space: its costs, and its unknowns at given times. Everything here is collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from math import log, log2
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.solver import Solver
+from zakai.methods.dual import samples as sampling
+from zakai.methods.dual.futures import Adapted, Control
+from zakai.methods.dual.linear import Deterministic, kalman, unobserved
+from zakai.methods.dual.optimal import Optimal
+from zakai.methods.dual.record import GRAIN, Record, events, joined
+from zakai.methods.dual.settling import FEWEST, REPLICATES, Effort, Estimate, Sample, Sampler
+from zakai.methods.dual.spaces import sources, suited
+from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble_means import afford, increments
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.progress import progress
+from zakai.sweeps.resolution import first_resolution, is_fixed
+
+CACHED = 2**17  # unknowns times rows that are worked on at once, which should stay in cache
+
+
+class Study:
+    """The `control` of a problem whose observations are a sensor alone, along any `record`, seen at `points` (m, d)."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        solver: Solver,
+        control: Control,
+        record: Record | None,
+        points: np.ndarray,
+        samples: int | None,
+        seed: int,
+    ) -> None:
+        self.problem, self.solver, self.control, self.record, self.seed = problem, solver, control, record, seed
+        self.step = 2 * first_resolution(problem, replace(solver, substeps=None)).step
+        self.space, self.error = suited(problem, solver, self.step / 2, control, points, record)
+        self.sources = sources(self.space, points)
+        tolerance = solver.tolerance - (0 if is_fixed(problem, solver) else self.error)
+        most = 2 ** int(log2(max(CACHED / (self.space.size + 8), 2 * FEWEST)))
+        self.effort = Effort(tolerance, most, samples, solver.substeps, problem.comm)
+        self._split = 1  # that the start needed
+
+    def batch(self, split: int, start: float | None = None, times: np.ndarray | None = None) -> Batch:
+        """Steps to the horizon, from a later `start` or through some `times` and the rows of the record."""
+        problem = self.problem
+        if start is not None:
+            problem = replace(problem, model=problem.model.replace(start=start))
+        if times is not None:
+            problem = replace(problem, times=joined(times, self.record.times) if self.record else times)
+        steps = split * ((problem.finish - problem.start) / self.step + len(problem.reported))
+        require_memory(self.space.size, len(problem.observations.h), steps, 0, self.solver)
+        depth = min(log(1e3 / self.solver.tolerance) + 20 * bool(self.space.states), 36)
+        return Batch(problem, self.space, self.step, split, depth, self.solver.petsc)
+
+    def exact_costs(self) -> Estimate:
+        """The least cost of a deterministic control, and the cost of this one if it is such."""
+        controls = {"linear_cost": Deterministic(self.control.terminal, False, None, self.solver.tolerance / 10)}
+        controls |= {"cost": self.control} if isinstance(self.control, Deterministic) else {}
+
+        def job(split: int) -> Sample:
+            laws = unobserved(batch := self.batch(split))
+            return {name: control.plan(batch).cost(laws) for name, control in controls.items()}
+
+        return Estimate.exact(*self.effort.refine(job, dict.fromkeys(controls, np.abs), "the linear cost"))
+
+    def sampled_costs(self) -> Estimate:
+        """The expected variance, and whichever of the cost and the mean squared error need sampling."""
+        control = self.control
+
+        def sampler(split: int) -> Sampler:
+            batches = [self.batch(2 * split), self.batch(split)]
+            if isinstance(control, Adapted):
+                return _sampler(batches, 2, lambda batch, noise, turn: sampling.costs(batch, control, noise, turn))
+            assert isinstance(control, Deterministic)
+            plan = cache(control.plan)
+            return _sampler(batches, 2, lambda batch, noise, turn: sampling.planned_errors(plan(batch), noise))
+
+        names = ["cost"] * isinstance(control, Adapted) + ["expected_variance"]
+        names += ["mean_squared_error"] * (not isinstance(control, Optimal))
+        return self.effort.settle(sampler, dict.fromkeys(names, np.abs), "the costs", (self.seed, 0))
+
+    def unknowns(self, times: np.ndarray, wanted: np.ndarray, share: float = 1.0) -> list[Estimate]:
+        """At the `wanted` ones of `times`, which run from start to horizon, to a `share` of the tolerance:
+
+        the `filter`; the `state` Y, also as `probed`; and in the units of Z the `control` U, the `slope` U + V, and
+        their Σ D_i, the `twist` and the `bend`.
+        """
+        effort = replace(self.effort, tolerance=share * self.effort.tolerance)
+
+        @cache
+        def filters(split: int) -> dict[float, np.ndarray]:
+            batch = self.batch(split, times=times)
+            kept = dict(zip(events(batch, wanted).tolist(), wanted))
+            laws = self.record.filters(batch) if self.record else [batch.prior]
+            return {kept[event]: law for event, law in enumerate(laws) if event in kept}
+
+        if isinstance(self.control, Deterministic):
+            return self._planned(self.control, effort, times, wanted, filters)
+        return [self._adapted(effort, time, filters) for time in progress(wanted, "dual", self.solver.progress)]
+
+    def kalman(self, times: np.ndarray) -> tuple[np.ndarray, float]:
+        """A chain's Kalman filter along the record, of shape (times, states), and its error."""
+        afford(6.0 * self.space.size**2, self.solver, f"a Kalman filter on {self.space.size:,} states", "set steps = 0")
+
+        def job(split: int) -> Sample:
+            assert self.record
+            batch = self.batch(split, times=times)
+            return {"mean": kalman(batch, self.record.increments(batch))[events(batch, times)]}
+
+        found, error = self.effort.refine(job, {"mean": np.abs}, "the Kalman filter")
+        return found["mean"], error
+
+    def _adapted(self, effort: Effort, time: float, filters: Callable[[int], dict[float, np.ndarray]]) -> Estimate:
+        control, problem = self.control, self.problem
+        assert isinstance(control, Adapted)
+        what, norms = f"the solution at t = {time:.6g}", _norms(filters(2 * self._split)[time])
+
+        def ending(split: int) -> Sample:
+            batch, law = self.batch(1), filters(split)[time]
+            steering, twist = (part[0] for part in control.last(batch, law[None]))
+            found = _known(control.target(batch), steering, twist)
+            return self._completed(found, law, batch.noise(len(batch) - 1))
+
+        def sample(batch: Batch, noise: np.ndarray, turn: float) -> Sample:
+            found = sampling.unknowns(batch, control, self.sources, noise, turn)
+            return self._completed(found, batch.prior, batch.noise(0))
+
+        def sampler(split: int) -> Sampler:
+            batches = [self.batch(parts, time) for parts in (2 * split, split)]
+            for batch, parts in zip(batches, (2 * split, split)):
+                batch.prior = filters(parts)[time]
+            return _sampler(batches, 1, sample)
+
+        if time == problem.finish:
+            return Estimate.exact(*effort.refine(ending, norms | {"mean": np.abs}, what))
+        place = round((time - problem.start) / (problem.finish - problem.start) / GRAIN)
+        found = effort.settle(sampler, norms, what, (self.seed, 1 + place), self._split)
+        self._split = found.split if time == problem.start else self._split
+        return found
+
+    def _planned(
+        self,
+        control: Deterministic,
+        effort: Effort,
+        times: np.ndarray,
+        wanted: np.ndarray,
+        filters: Callable[[int], dict[float, np.ndarray]],
+    ) -> list[Estimate]:
+        def job(split: int) -> Sample:
+            plan, rows = control.plan(batch := self.batch(split, times=times)), []
+            for time, event in zip(wanted, events(batch, wanted)):
+                known = _known(plan.states[event], plan.control[max(event, 1)], 0.0)
+                rows.append(self._completed(known, filters(split)[time], batch.noise(event)))
+            return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+        norms = _norms(np.array([filters(2)[time] for time in wanted])) | {"mean": np.abs}
+        found, error = effort.refine(job, norms, "the deterministic solution")
+        return [Estimate.exact({name: v[row] for name, v in found.items()}, error) for row in range(len(wanted))]
+
+    def _completed(self, found: Sample, law: np.ndarray, noise: np.ndarray) -> Sample:
+        probed = np.zeros(0) if self.sources is None else self.sources @ found["state"]
+        scaled = {"control": found["control"] / noise, "slope": found["slope"] / noise[:, None]}
+        return found | scaled | {"probed": probed, "filter": law, "mean": law @ found["state"]}
+
+
+def require_memory(size: float, channels: int, steps: float, times: float, solver: Solver) -> None:
+    """Refuse a problem of this `size` whose samples, `steps` and solution at some `times` would not fit on a rank."""
+    rows = max(CACHED / (size + 8), 2 * FEWEST)
+    working = rows * (2 + channels) * (30 * size + 30 * steps) + 4 * steps * size
+    kept = (times + 2) * REPLICATES * (2 * channels + 10) * size
+    what = f"the dual problem on {size:,.0f} unknowns, with {steps:,.0f} steps,"
+    afford(working + kept, solver, what, "take fewer cells or steps, or loosen the tolerance")
+
+
+def _known(state: np.ndarray, control: np.ndarray, twist: float) -> Sample:
+    """The unknowns where V = 0."""
+    ones = np.ones(len(state))
+    return {"state": state, "control": control, "slope": np.outer(control, ones), "twist": twist, "bend": twist * ones}
+
+
+def _norms(laws: np.ndarray) -> dict[str, Any]:
+    """Y counts at the probes and in the mean square under the filter; U counts itself."""
+    return {"state": lambda error: np.sqrt(np.vecdot(error**2, abs(laws))), "probed": np.abs, "control": np.abs}
+
+
+def _sampler(batches: list[Batch], copies: int, job: Callable[[Batch, np.ndarray, float], Sample]) -> Sampler:
+    """The job on each batch, with the same Brownian paths in `copies` times the channels, and the same uniform turn."""
+
+    def draw(rows: int, seed: tuple[int, ...]) -> list[Sample]:
+        noises = increments([batch.edges for batch in batches], copies * batches[0].channels, rows, (*seed, 1))
+        turn = np.random.default_rng((*seed, 2)).random()
+        return [job(batch, noise, turn) for batch, noise in zip(batches, noises)]
+
+    return draw
