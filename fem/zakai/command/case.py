@@ -149,13 +149,29 @@ class Case:
 
     @cached_property
     def observations(self) -> Samples | SensorPath:
+        if len(self.series) > 1:
+            raise InputError(
+                f"observations.id: the file holds {len(self.series)} series; only `zakai fit` takes several"
+            )
+        return next(iter(self.series.values()))
+
+    @cached_property
+    def series(self) -> dict[str | None, Samples | SensorPath]:
+        """The observations for each label in the `id` column, on one clock; without that column, all for None."""
         keys = self.table("observations", "file")
         if self.sensor.h and "position" not in keys:
             self.table("observations", "columns")
         model, channels = self.model, self.channels
         times, values, columns = on_root(MPI.COMM_WORLD, lambda: self._read_data(model, channels))
         clock = self.clock.unit if self.clock.origin is None else self.clock
-        return self._observations(times=times, values=values, columns=columns, time_unit=clock)
+        clock, times = Clock.read(times, clock)
+        ids: Any = columns.get(keys.get("id", ""))
+        series: dict[str | None, Samples | SensorPath] = {}
+        for label in [None] if ids is None else dict.fromkeys(ids.tolist()):
+            rows = slice(None) if ids is None else ids == label
+            part = {name: column[rows] for name, column in columns.items()}
+            series[label] = self._observations(times=times[rows], values=values[rows], columns=part, time_unit=clock)
+        return series
 
     @cached_property
     def solver(self) -> Solver:
@@ -238,7 +254,13 @@ class Case:
         used = [n for n in names if n in table.names or (n not in model.parameters and table.find(n) is not None)]
         for field in fields:
             field.require([*model.parameters, *used, *filter(None, table.names)], model.dimension)
+        ids = [keys["id"]] if "id" in keys else []
+        for name in set(ids) & {time, *channels, *used} - labels:
+            raise InputError(f"observations.id: the column '{name}' is in use as numbers; name a column of labels")
+        used, labels = [*used, *ids], {*labels, *ids}
         table.select([time, *channels, *used], labels)
+        for name in ids:
+            table.refuse(name, table.labels(name) == "", "belongs to no series; fill it in")
         times = table.times(time)
         if "time_unit" in keys and not isinstance(times, Dates):
             remedy = "if it is a plain number, remove time_unit"

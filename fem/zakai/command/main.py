@@ -95,5 +95,8 @@ def _parse(first: bool) -> argparse.Namespace:
 def _digest(summary: dict[str, Any], out: Path) -> str:
     figures = {k: v for k, v in summary.items() if type(v) in (int, float) and k not in ("format", "seed")}
     lines = [f"{k.replace('_', ' ')}: {v:{'.3g' if k in ROUGH else '.10g'}}" for k, v in figures.items()]
+    for name, found in summary.get("parameters", {}).items():
+        spread = f"({found['note']})" if found["note"] else f"± {found['standard_error']:.3g}"
+        lines.append(f"{name}: {found['value']:.6g} {spread}")
     lines += [f"kept {name}, which was in the way, as {kept}" for name, kept in summary.get("kept", {}).items()]
     return "\n".join([*lines, f"in {out}: {', '.join(name for name in summary['files'] if '/' not in name)}"])

@@ -48,7 +48,7 @@ class Report:
         self.path, self.coast, self.comm = Path(folder), coast, MPI.COMM_WORLD
         self._inputs, self._fields, self._pictures = inputs, fields, pictures
         self.summary: dict[str, Any] = {"format": FORMAT, "zakai": __version__}
-        self.clock = Clock()
+        self.clock, self.prefix = Clock(), ""  # the prefix begins each file's name
 
     def __enter__(self) -> Self:
         self._root(lambda: setattr(self, "_folder", Folder(self.path, self._inputs)))
@@ -75,7 +75,7 @@ class Report:
         """Any file: `writer` gets its path, on rank 0 alone."""
 
         def job() -> None:
-            writer(self._folder.stage(name))
+            writer(self._folder.stage(self.prefix + name))
 
         self._root(job)
 

@@ -1,7 +1,7 @@
 """Fit parameters by maximum likelihood, and smooth at the optimum.
 
-Reads free, and any bounds and id, from [fit]. Writes the files of `zakai smooth` and fit.png; the estimates and their
-standard errors are in summary.json. With an id, each series' files begin with series1_, series2_ and so on.
+Reads free, and any bounds, from [fit]. Writes the files of `zakai smooth` and fit.png; the estimates and their standard
+errors are in summary.json. With observations.id, each series' files begin with series1_, series2_ and so on.
 """
 
 from __future__ import annotations
@@ -21,11 +21,10 @@ def run(case: Case, report: Report) -> None:
     from zakai.methods.fit.estimate import fit
 
     keys = case.table("fit", "free")
-    series = case.series(keys["id"]) if "id" in keys else {None: case.observations}
-    found = fit(case.model, series, keys["free"], keys.get("bounds"), solver=case.solver)
+    found = fit(case.model, case.series, keys["free"], keys.get("bounds"), solver=case.solver)
     report.picture("fit", lambda: diagnostics_figure(figure(*SIZE), found))
     parts = []
-    for number, (name, observations) in enumerate(series.items(), 1):
+    for number, (name, observations) in enumerate(case.series.items(), 1):
         fitted, part = copy.copy(case), report if name is None else copy.copy(report)
         fitted.model, fitted.observations = found.model, observations
         if name is not None:
@@ -34,6 +33,6 @@ def run(case: Case, report: Report) -> None:
         smooth.run(fitted, part)
         report.clock = part.clock
         parts.append(part.summary)
-    report.summary |= found.summary() | {"series": parts} if "id" in keys else found.summary()
+    report.summary |= found.summary() | ({} if None in case.series else {"series": parts})
     for key in "error_estimate", "unknowns":
         report.summary[key] = max(getattr(found, key), *(summary[key] for summary in parts))
