@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from zakai.descriptions.model import Point
 from zakai.descriptions.solver import Solver
-from zakai.errors import Refusal
+from zakai.methods.conditioning.feasibility import feasible, require_off_walls
 from zakai.methods.conditioning.futures import Futures
-from zakai.methods.conditioning.probes import around, walled
+from zakai.methods.conditioning.probes import around
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths.stops import Stops
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
@@ -45,7 +44,7 @@ def transform(
 
     def solve(sweep: Sweep) -> Transform:
         nonlocal latest
-        _require_possible(sweep)
+        require_off_walls(sweep)
         moments, futures = Moments(sweep), kind(sweep, probes, times, fields)
         if len(futures.kept):
             moments.kept = np.union1d(futures.rows[futures.kept], [0])
@@ -74,12 +73,4 @@ def transform(
             errors[:, probe] = 0
         return found
 
-    return converge(problem, solver, solve, compare, around(problem, solver, probes))
-
-
-def _require_possible(sweep: Sweep) -> None:
-    for label, point in ("prior", sweep.problem.model.prior), ("end", sweep.problem.end):
-        for place in walled(sweep.space, np.array([point.at]), label) if isinstance(point, Point) else ():
-            raise Refusal(
-                f"{label}: ({place}) lies on an absorbing wall, which no surviving path touches; move it inside"
-            )
+    return converge(problem, solver, solve, compare, feasible(problem, solver, around(problem, solver, probes)))

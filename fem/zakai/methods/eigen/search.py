@@ -22,7 +22,7 @@ from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.probes import as_probes, clear_of, open_sides
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
-from zakai.operators.corners import graded
+from zakai.operators.eigen_cells import graded
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 
 MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.probes import Gauge, drift_errors, steer
 from zakai.methods.results import Law
-from zakai.operators import corners
+from zakai.operators import eigen_cells
 from zakai.operators.eigen import Modes, Pencil
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
@@ -61,7 +60,7 @@ class Solution:
 
     def _labels(self) -> np.ndarray:
         """The connected part of each node, or −1 where the state is killed: on a chain, in states with no way out."""
-        space: Any = self.space
+        space = self.space
         if isinstance(self.model, Chain):
             from scipy.sparse.csgraph import connected_components
 
@@ -71,9 +70,7 @@ class Solution:
             return labels[space.nodes[0].astype(int)]
         if not isinstance(self.layout, MeshLayout):
             return np.where(space.alive, 0, -1)
-        labels = np.zeros(max(space.dofs.max(initial=0) + 1, len(space.alive)), int)
-        labels[space.dofs] = corners.parts(self.layout.cells)[space.mesh.topology.original_cell_index, None]
-        return np.where(space.alive, labels[: len(space.alive)], -1)
+        return np.where(space.alive, eigen_cells.node_parts(self.layout.cells, space), -1)
 
     def _split(self, labels: np.ndarray) -> list[Pencil]:
         space, floor = self.space, 0.0
@@ -211,5 +208,5 @@ class Solution:
         space = self.space
         rough = total(space.comm, space.roughness(functions))
         if energy and isinstance(self.layout, MeshLayout):  # the highest modes' gradient, in the mean square
-            rough = rough / corners.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
+            rough = rough / eigen_cells.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
         return (rough / np.maximum(total(space.comm, abs(functions) @ abs(space.volumes)), 1e-300)[:, None]).max(0)
