@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from math import lgamma
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,17 +25,20 @@ class Observations:
     def __init__(
         self, times: Any, values: Any, h: Any, noise: Any, columns: Mapping[str, Any] | None, time_unit: str | None
     ) -> None:
-        self.clock, times = Clock.read(times, time_unit)
-        if times.ndim != 1:
-            raise InputError(f"times: expected one time a row, got the shape {times.shape}")
-        order = np.argsort(times, kind="stable")
-        self.times = times[order]
         self.h = [Field(entry, "h") for entry in _entries(h)]
         noise = _entries(noise)
         if len(noise) not in (min(1, len(self.h)), len(self.h)):
             raise InputError(f"noise: expected one entry, or one for each of the {len(self.h)} in h; got {len(noise)}")
         self.noise = [Field(entry, "noise") for entry in noise * (len(self.h) if len(noise) == 1 else 1)]
         self.fields = [*self.h, *self.noise]
+        self._hold(times, values, columns, time_unit)
+
+    def _hold(self, times: Any, values: Any, columns: Mapping[str, Any] | None, unit: str | Clock | None) -> None:
+        self.clock, times = Clock.read(times, unit)
+        if times.ndim != 1:
+            raise InputError(f"times: expected one time a row, got the shape {times.shape}")
+        order = np.argsort(times, kind="stable")
+        self.times = times[order]
         shape = (len(times), len(self.h))
         values = np.full(shape, np.nan) if values is None else numbers(values, "values", finite=False)
         if values.shape != shape and (values.shape, 1) != (shape[:1], shape[1]):
@@ -45,6 +49,12 @@ class Observations:
             if column.shape != times.shape:
                 raise InputError(f"column '{name}' has the shape {column.shape}; expected {len(times)} values")
         self.columns = {name: column[order] for name, column in columns.items()}
+
+    def with_rows(self, times: Any, values: Any, columns: Mapping[str, Any], clock: Clock) -> Self:
+        """The same sensor with other rows."""
+        other = copy.copy(self)
+        other._hold(times, values, columns, clock)
+        return other
 
     def require(self, model: Model) -> None:
         """Refuse names that neither the model nor the data define, or that both do."""
@@ -94,18 +104,21 @@ class Samples(Observations):
     ) -> None:
         if log_likelihood is not None and any(k is not None for k in (h, noise, degrees_of_freedom, correlation)):
             raise InputError("log_likelihood replaces h, noise and degrees_of_freedom; give one or the others")
-        super().__init__(times, values, h, noise, columns, time_unit)
-        if correlation is not None and len(self.h) != 2:
-            raise InputError(f"correlation: needs two channels, but h has {len(self.h)}")
         extras = {
             "degrees_of_freedom": degrees_of_freedom,
             "correlation": correlation,
             "log_likelihood": log_likelihood,
         }
         self.extras = {label: Field(source, label) for label, source in extras.items() if source is not None}
+        super().__init__(times, values, h, noise, columns, time_unit)
+        if correlation is not None and len(self.h) != 2:
+            raise InputError(f"correlation: needs two channels, but h has {len(self.h)}")
         self.fields += self.extras.values()
+
+    def _hold(self, *rows: Any) -> None:  # type: ignore[override]
+        super()._hold(*rows)
         self.observed = ~np.isnan(self.values).all(1)
-        if log_likelihood is not None:
+        if "log_likelihood" in self.extras:
             self.observed = np.ones(len(self.times), bool)
             for name in self.extras["log_likelihood"].names & set(self.columns):
                 if self.columns[name].dtype.kind == "f":
@@ -182,6 +195,9 @@ class Path(Observations):
         for field in self.noise:
             if field.formulas and field.axes:
                 raise InputError(f"noise: {field} depends on the state, which a path's noise cannot; use samples")
+
+    def _hold(self, *rows: Any) -> None:  # type: ignore[override]
+        super()._hold(*rows)
         gaps, rises = np.diff(self.times)[:, None], np.diff(self.values, axis=0)
         for row in np.flatnonzero(((gaps == 0) & (abs(rises) > 0)).any(1))[:1]:
             raise InputError(f"the path has two values at t = {self.times[row]:.10g}; keep one row for each time")

@@ -90,16 +90,19 @@ class WideSweep(Sweep):
     """
 
     _logs: np.ndarray | None = None  # of `initial`
+    _upper: np.ndarray | None = None  # handed on by a `ChainSweep` that has lost probability for good
     _wide: tuple[int, Wide] | None = None
 
     def forward(self, keep: bool = False, until: int | None = None) -> Iterator[Block]:
+        self.doubt = self.doubt if self._upper is None else np.inf
         return map(self._plain, super().forward(keep, until))
 
     def backward(self) -> Iterator[Block]:
         return map(self._plain, super().backward())
 
     def ending(self) -> dict[str, Any]:
-        return {"_logs": self.vectors["forward"]}
+        logs, wide = self.vectors["forward"], self._wide if self.flow.constant else None
+        return {"initial": np.exp(logs), "_logs": logs, "_wide": wide, "doubt": self.doubt}
 
     def _place(self, sweep: str, vector: np.ndarray) -> tuple[int, np.ndarray, float]:
         with np.errstate(divide="ignore"):

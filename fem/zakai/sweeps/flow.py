@@ -246,6 +246,13 @@ class Flow:
         self.surprise[event] = min(surprise + 1, DEEPEST)
         return self.windows.get(event) is not None or not isinstance(self.propagator(event)[0], Dense)
 
+    def inherit(self, earlier: Flow) -> None:
+        """Take over the operators and windows of a flow on the same space, unless the generator changes."""
+        if self.constant:
+            for name in "_generators", "_propagators", "windowed", "_windows", "_window", "_waste", "_reach":
+                if name in vars(earlier):
+                    setattr(self, name, getattr(earlier, name))
+
     def state(self) -> dict[str, Any]:
         """What has been decided so far, for a checkpoint."""
         if not self.windowed:

@@ -41,8 +41,15 @@ class Resolution:
         """The same cells, with every approximation improved."""
         return replace(self, degree=self.degree + 1, split=2 * self.split, depth=self.depth + 1.5, inset=False)
 
-    def sweep(self, problem: Problem, solver: Solver, final: bool = True, space: Space | None = None) -> Sweep:
-        """On `space`, if this resolution's has been built already. Collective."""
+    def sweep(
+        self,
+        problem: Problem,
+        solver: Solver,
+        final: bool = True,
+        space: Space | None = None,
+        initial: np.ndarray | None = None,
+    ) -> Sweep:
+        """On `space`, if this resolution's has been built already; from `initial`, or else the prior. Collective."""
         timeline, surprise = Timeline(problem, self.step, self.split), None
         if self.surprises is not None:
             times, met = self.surprises
@@ -50,7 +57,7 @@ class Resolution:
             surprise = np.where((timeline.time <= times[-1]) & (timeline.gap > 0), met[index], 2.0)
         kind = chain_sweep(self.depth) if problem.model.states else Sweep
         space = space or self.layout.space(self.degree, self.inset)
-        return kind(space, timeline, self.depth, solver, surprise, final=final)
+        return kind(space, timeline, self.depth, solver, surprise, initial, final)
 
     def informed(self, sweep: Sweep, until: int | None = None) -> Resolution:
         """With the surprises of a run, up to an event."""
@@ -90,7 +97,7 @@ def first_resolution(problem: Problem, solver: Solver) -> Resolution:
         layout = _around_prior(problem, layout, solver.tolerance, fixed)
     length, step = problem.finish - problem.start, np.inf
     if length and not solver.substeps and (problem.varying or problem.continuous or not model.states):
-        step = min(length / (8 if len(problem.reported) < 24 else 1), _time_scale(problem))
+        step = min(length / (8 if len(problem.reported) < 24 else 1), time_scale(problem))
     depth = log(20 / solver.tolerance) + (20 if fixed else 0)
     return Resolution(
         layout, degree, step, DEPTHS[0] if model.states else min(depth, 36.0), solver.substeps or 1, not fixed
@@ -110,7 +117,7 @@ def _focus(problem: Problem) -> np.ndarray | None:
     return np.c_[data.values[rows], 1.5 * np.minimum(*scales)]
 
 
-def _time_scale(problem: Problem) -> float:
+def time_scale(problem: Problem) -> float:
     """A step short enough to see every smooth change in the formulas, going by a fine scan."""
     model, step = problem.model, np.inf
     fields = [*model.coefficients, problem.running, *(problem.observations.fields if problem.continuous else ())]

@@ -1,0 +1,1 @@
+"""The filter of a stream: one observation at a time."""

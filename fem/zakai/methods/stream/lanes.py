@@ -1,0 +1,83 @@
+"""A run that goes on piece by piece: where it has got to, and the resolution at which it continues."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.solver import Solver
+from zakai.operators.space import Space
+from zakai.operators.transfer import transfer
+from zakai.sweeps.flow import Flow
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import Resolution, time_scale
+from zakai.sweeps.sweep import Sweep
+
+
+@dataclass(frozen=True, eq=False)
+class Ending:
+    """A filter's law on a `space`, as `Sweep.ending` gives it; by default the prior.
+
+    `log_mass` is the log of the unnormalised law's mass, which walls lower even after the last datum.
+    """
+
+    space: Space | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    log_mass: float = 0.0
+    log_evidence: float = 0.0
+
+    def after(self, sweep: Sweep) -> Ending:
+        """The ending of a sweep that began with this one."""
+        mass = self.log_mass + sweep.log_totals.sum() + sweep.flow.leaks.sum()
+        seen = sweep.problem.observations.observed.any()
+        return Ending(
+            sweep.space, sweep.ending(), mass, self.log_mass + sweep.log_evidence if seen else self.log_evidence
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Continued(Resolution):
+    """A resolution whose sweeps begin with an `ending`, moved to their space."""
+
+    ending: Ending = Ending()
+
+    @classmethod
+    def of(cls, resolution: Resolution, ending: Ending, **changes: Any) -> Continued:
+        return cls(**{f.name: getattr(resolution, f.name) for f in fields(Resolution)} | changes, ending=ending)
+
+    def sweep(
+        self, problem: Problem, solver: Solver, final: bool = True, space: Space | None = None, initial: Any = None
+    ) -> Sweep:
+        space, ending, step = space or self.layout.space(self.degree, self.inset), self.ending, self.step
+        if ending.space is not None:
+            initial = transfer(ending.state["initial"], ending.space, space)
+        if (problem.varying or problem.continuous) and problem.finish > problem.start and not solver.substeps:
+            step = min(step, time_scale(problem))
+        sweep = Resolution.sweep(replace(self, step=step), problem, solver, final, space, initial)
+        vars(sweep).update(ending.state, initial=sweep.initial)
+        return sweep
+
+
+class Lane:
+    """One resolution, which keeps its space and its operators from sweep to sweep.
+
+    It is prepared for the surprises that a `model` run met, and afterwards for the usual one.
+    """
+
+    def __init__(self, resolution: Resolution, model: Sweep, same: bool) -> None:
+        time, flow = model.timeline.time, model.flow
+        met = np.append(np.maximum(flow.surprise, flow.foresight), np.median(flow.foresight))
+        self.resolution = replace(resolution, surprises=(np.append(time, np.inf), met))
+        self.space = model.space if same else resolution.layout.space(resolution.degree, resolution.inset)
+        self._flow: Flow | None = flow if same else None
+        self._until = time[-1]
+
+    def sweep(self, problem: Problem, solver: Solver, ending: Ending, final: bool = False) -> Sweep:
+        step = self.resolution.step if problem.finish <= self._until else np.inf  # later gaps may be far longer
+        sweep = Continued.of(self.resolution, ending, step=step).sweep(problem, solver, final, self.space)
+        if self._flow:
+            sweep.flow.inherit(self._flow)
+        self._flow = sweep.flow
+        return sweep
