@@ -99,7 +99,7 @@ class Feedback(Adapted):
         return np.einsum("iri,ir->r", controls[0] - controls[1], 0.5 / sizes)
 
     def _controls(self, futures: Futures, ahead: np.ndarray) -> np.ndarray:
-        """Each event's mean pushes (events, copies, rows, channels + 1), for copies of the rows that start as `ahead`."""
+        """Mean pushes (events, copies, rows, channels + 1), for copies of the rows that start as `ahead`."""
         batch, rows, found, laws = futures.batch, len(futures.final), [], ahead
         for event, rises in enumerate(futures.increments, futures.event):
             ahead = batch.advance(event, laws, True) if event > futures.event else ahead

@@ -72,15 +72,16 @@ class Plan:
             past = past + batch.span[event] * self.control[event] @ centred
         return found
 
-    def cost(self, laws: np.ndarray) -> float:
-        """J. Over an advance by P, ∫w(Γy)dt is exactly w(P(y²) − (Py)²)."""
+    def terms(self) -> np.ndarray:
+        """J, event by event: Var(y_0), and then the running cost. Over an advance by P, ∫w(Γy)dt is w(P(y²) − (Py)²)."""
 
         def variance(law: np.ndarray, state: np.ndarray) -> float:
             return law @ (state - law @ state) ** 2
 
-        events = range(1, len(laws))
-        energy = sum(variance(laws[k], self.ahead(k)) - variance(laws[k - 1], self.states[k - 1]) for k in events)
-        return variance(laws[0], self.states[0]) + energy + self.batch.span @ np.square(self.control).sum(1)
+        laws = unobserved(self.batch)
+        before = [0.0, *map(variance, laws, self.states[:-1])]
+        after = [variance(law, self.ahead(event)) for event, law in enumerate(laws)]
+        return np.subtract(after, before) + self.batch.span * np.square(self.control).sum(1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ GUIDES = 3  # batches whose linear controls are kept
 
 @dataclass(frozen=True, eq=False)
 class Optimal(Adapted):
-    """In the innovation form the model's mean takes the place of Ẽ. That changes Y by a constant, and U + V not at all."""
+    """In the innovation form the model's mean replaces Ẽ. That moves Y by a constant, and U + V not at all."""
 
     _guides: dict[Batch, Plan] = field(default_factory=dict)
 

@@ -40,15 +40,17 @@ def unknowns(batch: Batch, control: Adapted, sources: Any, noise: np.ndarray, tu
     }
 
 
-def costs(batch: Batch, control: Adapted, noise: np.ndarray, turn: float) -> Sample:
+def costs(batch: Batch, control: Adapted, trend: np.ndarray, noise: np.ndarray, turn: float) -> Sample:
     """J from the control objective, and the errors from the filter, for `noise` of shape (events, rows, 2·channels).
 
-    The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures.
+    The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures. The
+    `trend`, a guess at each event's term, takes the scatter out of a choice among the events.
     """
     futures = control.futures(batch, 1, batch.prior, _halves(noise))
     variance, term = (part[0] for part in _terms(futures, control.answers(futures), 1))
     last = np.square(control.last(batch, futures.final)[0]).sum(1).mean() * batch.span[-1] / 2
-    running = sum(share * terms.mean() for _, share, _, terms in stages(batch, control, noise, turn))
+    running = trend[2:].sum()
+    running += sum(share * (terms.mean() - trend[k]) for k, share, _, terms in stages(batch, control, noise, turn))
     integrals = control.integral(futures) if isinstance(control, Feedback) else None
     return {"cost": variance + term + running + last, **errors(futures, control.target(batch), integrals)}
 

@@ -103,7 +103,7 @@ class Effort:
             aim = np.maximum(self.tolerance, scatter if self.samples else 0)
             coarseness = 0 if self.substeps else ((bias - 3 * doubt) / (TIME * aim)).max()
             if coarseness > 1 and (self.samples or errors.max() > self.tolerance):
-                factor = min(1.15 * sqrt((bias / (TIME * aim)).max()), 8)
+                factor = min(1.15 * sqrt(((bias - doubt) / (TIME * aim)).max()), 8)
                 self._be_patient(pace * done * factor, what)
                 split, wanted, done = ceil(split * factor), first, 0
                 draw = sampler(split)

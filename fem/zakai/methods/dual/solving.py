@@ -48,7 +48,7 @@ def dual(
     tolerance: float | None = None,
     solver: Solver | None = None,
 ) -> Dual:
-    """Solve the control problem that is dual to estimating F(X_T), for F the `terminal` and T the `horizon`. Collective.
+    """Solve the control problem dual to estimating F(X_T), for F the `terminal` and T the `horizon`. Collective.
 
         minimise  J(U) = Var_prior(Y_0) + E ∫ ΓY(X) + |noise·(U + V(X))|² dt,
         where     −dY = (𝒜Y + h·(U + V))dt − V·dZ,  Y_T = F.

@@ -13,7 +13,7 @@ import numpy as np
 from zakai.descriptions.solver import Solver
 from zakai.methods.dual import samples as sampling
 from zakai.methods.dual.futures import Adapted, Control
-from zakai.methods.dual.linear import Deterministic, kalman, unobserved
+from zakai.methods.dual.linear import Deterministic, kalman
 from zakai.methods.dual.optimal import Optimal
 from zakai.methods.dual.record import GRAIN, Record, events, joined
 from zakai.methods.dual.settling import FEWEST, REPLICATES, Effort, Estimate, Sample, Sampler
@@ -47,6 +47,7 @@ class Study:
         tolerance = solver.tolerance - (0 if is_fixed(problem, solver) else self.error)
         most = 2 ** int(log2(max(CACHED / (self.space.size + 8), 2 * FEWEST)))
         self.effort = Effort(tolerance, most, samples, solver.substeps, problem.comm)
+        self._linear = Deterministic(control.terminal, False, None, solver.tolerance / 10)
         self._split = 1  # that the start needed
 
     def batch(self, split: int, start: float | None = None, times: np.ndarray | None = None) -> Batch:
@@ -63,12 +64,12 @@ class Study:
 
     def exact_costs(self) -> Estimate:
         """The least cost of a deterministic control, and the cost of this one if it is such."""
-        controls = {"linear_cost": Deterministic(self.control.terminal, False, None, self.solver.tolerance / 10)}
+        controls = {"linear_cost": self._linear}
         controls |= {"cost": self.control} if isinstance(self.control, Deterministic) else {}
 
         def job(split: int) -> Sample:
-            laws = unobserved(batch := self.batch(split))
-            return {name: control.plan(batch).cost(laws) for name, control in controls.items()}
+            batch = self.batch(split)
+            return {name: control.plan(batch).terms().sum() for name, control in controls.items()}
 
         return Estimate.exact(*self.effort.refine(job, dict.fromkeys(controls, np.abs), "the linear cost"))
 
@@ -79,10 +80,11 @@ class Study:
         def sampler(split: int) -> Sampler:
             batches = [self.batch(2 * split), self.batch(split)]
             if isinstance(control, Adapted):
-                return _sampler(batches, 2, lambda batch, noise, turn: sampling.costs(batch, control, noise, turn))
+                trend = {batch: self._linear.plan(batch).terms() for batch in batches}
+                return _sampler(batches, 2, lambda batch, *draws: sampling.costs(batch, control, trend[batch], *draws))
             assert isinstance(control, Deterministic)
-            plan = cache(control.plan)
-            return _sampler(batches, 2, lambda batch, noise, turn: sampling.planned_errors(plan(batch), noise))
+            plans = {batch: control.plan(batch) for batch in batches}
+            return _sampler(batches, 2, lambda batch, noise, turn: sampling.planned_errors(plans[batch], noise))
 
         names = ["cost"] * isinstance(control, Adapted) + ["expected_variance"]
         names += ["mean_squared_error"] * (not isinstance(control, Optimal))
