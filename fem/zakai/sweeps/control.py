@@ -58,17 +58,19 @@ def converge[T](
     compare: Callable[[T, T], Difference],
     start: Resolution | None = None,
     once: bool = False,
+    scout: bool = False,
 ) -> Converged[T]:
     """The answer that `solve` takes from a sweep, within the solver's tolerance, or a refusal. Collective.
 
     `compare` takes the coarser answer first. `start` is a resolution for the first checking run. `once` says that
-    `solve` approximates nothing itself, so that one run will do if the sweep can bound its own error.
+    `solve` approximates nothing itself, so that one run will do if the sweep can bound its own error. To `scout` is
+    to stop at the first checking run that looks smooth, whose error is then unknown.
     """
     with searching(problem, solver, solve) as search:
         control = Control(problem, solver, solve, compare, start or first_resolution(problem, solver))
         if once and problem.exact and ROUNDING * len(problem.reported) < 0.1 * solver.tolerance:
             return control.once()
-        return control.as_given() if is_fixed(problem, solver) else control.adapt(search)
+        return control.as_given() if is_fixed(problem, solver) else control.adapt(search, scout)
 
 
 class Control[T]:
@@ -118,7 +120,7 @@ class Control[T]:
             raise Refusal("the law reaches an open side of the box; widen the box, or give only a tolerance")
         return Converged(answer, max(error, sweep.monitor.spill.max()), sweep, self.resolution)
 
-    def adapt(self, search: Search) -> Converged[T]:
+    def adapt(self, search: Search, scout: bool = False) -> Converged[T]:
         """A checkpoint holds this object's plain attributes, so what one round tells the next belongs among them."""
         earlier, self.waited = None, 0
         if not search.resume(self):
@@ -130,6 +132,8 @@ class Control[T]:
             if self._mend(rough, slack=2.5 * 1.5**self.waited):
                 self.waited += 1
                 continue
+            if scout:
+                return Converged(coarse, np.inf, rough, self.resolution, self.resolution)
             sweep, fine = self._run(self.resolution.finer(), final=True)
             found = self._distance(coarse, fine, sweep)
             if found.error <= ACCEPT * self.tolerance and self._cut:
@@ -241,7 +245,7 @@ class Control[T]:
     def _room(self, monitor: Monitor, margin: float = 1.0) -> np.ndarray:
         """How far to move each side of a box. Ripples on coarse cells are no reason to."""
         layout = self.resolution.layout
-        if not isinstance(layout, BoxLayout):
+        if not isinstance(layout, BoxLayout) or not monitor.roughness.ndim:  # a lone point has not been watched
             return np.zeros((1, 2))
         spill = np.maximum(monitor.spill, 2 * abs(monitor.lost) / sqrt(self.problem.count))
         real = np.maximum(monitor.beside / 3, abs(monitor.lost)) > monitor.roughness[layout.outermost]

@@ -15,9 +15,11 @@ import numpy as np
 from zakai.descriptions.derivatives import difference, partials
 from zakai.descriptions.field import Field
 from zakai.descriptions.observations import Path
+from zakai.errors import Refusal
 from zakai.operators.space import constants
 from zakai.parallel import together, total
 from zakai.sweeps.block import Block
+from zakai.sweeps.chains import WideSweep
 from zakai.sweeps.gradient_motion import MotionScores
 from zakai.sweeps.sweep import Sweep
 
@@ -31,7 +33,9 @@ def scores(sweep: Sweep, steps: Mapping[str, float], segments: int = 1) -> np.nd
     segment = (np.arange(len(sweep.timeline)) * segments // count).clip(max=segments - 1)
     found = np.zeros((segments, len(steps)))
     motion, sensor = MotionScores(sweep, steps, segment, found), SensorScores(sweep, steps, segment, found)
-    for block in sweep.backward(motion.pull if motion.stepwise else None):
+    if motion.stepwise and isinstance(sweep, WideSweep):
+        raise Refusal("the gradient rests on chances past the range of arithmetic; check the rates and the noise")
+    for block in sweep.backward(motion.pull) if motion.stepwise else sweep.backward():
         if block.events.start < count and sweep.trouble is None:
             motion.add(block)
             sensor.add(block)

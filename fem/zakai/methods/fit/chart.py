@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -12,8 +12,9 @@ import numpy as np
 from zakai.descriptions.field import Field
 from zakai.errors import InputError, suggest
 from zakai.methods.fit.likelihood import Likelihood
+from zakai.methods.fit.series import Series
 from zakai.operators.space import Unseen
-from zakai.parallel import together, total
+from zakai.parallel import together
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +69,39 @@ def read_bounds(likelihood: Likelihood, bounds: Any) -> np.ndarray:
 
 
 def one_signed(likelihood: Likelihood) -> np.ndarray:
-    """Which parameters need no negative values: the model is undefined with their sign changed, or the same. Collective."""
-    sweep = likelihood.series[0].sweep({}, fine=False)
+    """Which parameters need no negative values: the model is undefined below 0, or blind to their sign. Collective."""
+    samplers = [_sampler(series) for series in likelihood.series[:: len(likelihood.series) // 20 + 1]]
+
+    def changes(name: str, start: float, value: float) -> bool | None:
+        """None where the model is undefined."""
+        try:
+            pairs = [(sample(name, start), sample(name, value)) for sample in samplers]
+        except (InputError, Unseen):
+            return None
+        return (
+            likelihood.comm.allreduce(any(a.shape != b.shape or not np.allclose(a, b, 1e-12, 0) for a, b in pairs)) > 0
+        )
+
+    def test(name: str, start: float) -> bool:
+        if (flipped := changes(name, start, -start or -1e-6)) is None:
+            return changes(name, start, -1e-6 * (start or 1)) is None
+        return not flipped and bool(changes(name, start, 1.001 * start))
+
+    with np.errstate(all="ignore"):
+        return np.array(
+            [start >= 0 and test(name, start) for name, start in likelihood.named(likelihood.start).items()]
+        )
+
+
+def _sampler(series: Series) -> Callable[[str, float], np.ndarray]:
+    """The weights at a few nodes, the coefficients and the prior, as a function of one parameter's name and value."""
+    sweep = series.sweep({}, fine=False)
     space, timeline = sweep.space, sweep.timeline
-    x = space.nodes[:, :: len(space.alive) // (space.states or 5) + (not space.states) or 1]
+    x = space.nodes if space.states else space.nodes[:, :: len(space.alive) // 5 + 1]
     events = np.arange(len(timeline))[:: len(timeline) * x.shape[1] // 200_000 + 1]
 
     def sample(name: str, value: float) -> np.ndarray:
-        problem = likelihood.series[0].problem({name: value})
+        problem = series.problem({name: value})
         model, values = problem.model, {**sweep.flow.values(len(timeline) - 1), name: value}
         with together(space.comm):
             parts = [timeline.log_weights(x, events, problem).clip(-1e100)]
@@ -86,15 +112,4 @@ def one_signed(likelihood: Likelihood) -> np.ndarray:
             parts.append(space.law(model.prior, {**values, "t": problem.start}))
         return np.concatenate([np.ravel(part) for part in parts])
 
-    def changes(name: str, start: float, value: float) -> bool:
-        a, b = sample(name, start), sample(name, value)
-        return bool(total(space.comm, float(a.shape != b.shape or not np.allclose(a, b, 1e-12, 0))))
-
-    def test(name: str, start: float) -> bool:
-        try:
-            return start >= 0 and not changes(name, start, -start or -1e-6) and changes(name, start, 1.001 * start)
-        except (InputError, Unseen):
-            return True
-
-    with np.errstate(all="ignore"):
-        return np.array(likelihood.comm.bcast([test(*entry) for entry in likelihood.named(likelihood.start).items()]))
+    return sample

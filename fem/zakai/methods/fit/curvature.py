@@ -14,6 +14,11 @@ WEAK = 0.1  # an eigenvalue of the scaled curvature below this is measured again
 Slope = Callable[[np.ndarray, bool], np.ndarray | None]
 
 
+def flatness(near: float) -> float:
+    """The curvature that counts as none in a search that may end `near` standard errors from the maximum."""
+    return max(FLAT, 10 * near**2)
+
+
 class Curvature:
     """The observed information, by differences of `slope(u, finely)`: the gradient in a chart, None where undefined.
 
@@ -22,16 +27,16 @@ class Curvature:
     the finer resolution and with half the step. `guess` is a rough diagonal, which sets the steps.
     """
 
-    def __init__(self, slope: Slope, gradient: np.ndarray, chart: Chart, guess: np.ndarray, tolerance: float) -> None:
+    def __init__(self, slope: Slope, gradient: np.ndarray, chart: Chart, guess: np.ndarray, precision: float) -> None:
         self._slope, self._limits, self.chart = slope, chart.limits, chart
-        self._step = float(np.clip(tolerance**0.5 / 2, 1e-3, 0.1))  # in standard errors
+        self._step = float(np.clip(precision**0.5 / 3, 1e-3, 0.1))  # in standard errors
         self._outward = 1.0 * (self._limits[1] <= 0) - (self._limits[0] >= 0)
         self.held = self._outward * gradient > 0
         matrix = np.zeros((len(gradient),) * 2)
         for i in np.flatnonzero(~self.held):
             direction = np.eye(len(gradient))[i] / max(guess[i], 1) ** 0.5
             matrix[i] = self._along(0 * gradient, direction, self._step, False, gradient) / direction[i]
-        self._moving = ~self.held & (abs(np.diag(matrix)) > FLAT)
+        self._moving = ~self.held & (abs(np.diag(matrix)) > flatness(precision))
         self._scale = np.eye(len(gradient))[:, self._moving] / abs(np.diag(matrix))[self._moving] ** 0.5
         self._matrix = self._scale.T @ (matrix + matrix.T) @ self._scale / 2
         values, vectors = np.linalg.eigh(self._matrix)
@@ -95,8 +100,13 @@ class Curvature:
         return bool((self.held & (self._outward * gradient < 0)).any())
 
     @property
+    def flat(self) -> np.ndarray:
+        """A mask of the parameters that have no curvature by themselves."""
+        return ~self._moving & ~self.held
+
+    @property
     def ridges(self) -> list[np.ndarray]:
         """A mask of the parameters that trade off along each direction without curvature, or that are flat alone."""
-        alone = np.eye(len(self.held), dtype=bool)[~self._moving & ~self.held]
+        alone = np.eye(len(self.held), dtype=bool)[self.flat]
         loads = abs(np.eye(len(self.held))[:, self._moving] @ self._vectors[:, ~self._kept]).T
         return [*alone, *(loads > 0.02)]

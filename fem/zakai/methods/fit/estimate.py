@@ -44,6 +44,8 @@ def fit(
             notes[name] = (
                 f"not identified apart from {others}" if others else "not identified: the likelihood is flat in it"
             )
+    for name in names[curvature.flat & curvature.chart.positive & (search.point < 0.6 * likelihood.start)].tolist():
+        notes[name] = "not told apart from 0"
     notes |= dict.fromkeys(names[curvature.held].tolist(), "at a bound")
     unknown = np.isin(names, list(notes))
     covariance[unknown], covariance[:, unknown] = np.nan, np.nan
@@ -56,7 +58,7 @@ def fit(
         log_likelihood=search.fine.value,
         diagnostics=dict(zip(ids, search.fine.diagnostics)),
         distance=search.distance,
-        converged=search.distance <= max(search.precision, 1e-3),
+        converged=search.distance <= search.precision,
         evaluations=likelihood.evaluations,
         error_estimate=max(series.error for series in likelihood.series),
         unknowns=max(series.unknowns for series in likelihood.series),
@@ -89,15 +91,18 @@ class Fit:
 
     @property
     def standard_errors(self) -> dict[str, float]:
+        """By name."""
         return self.likelihood.named(np.sqrt(np.diag(self.covariance)))
 
     @property
     def correlation(self) -> np.ndarray:
+        """Of the estimates, in the order of `values`."""
         errors = np.sqrt(np.diag(self.covariance))
         return self.covariance / np.outer(errors, errors)
 
     @property
     def aic(self) -> float:
+        """Akaike's criterion, 2·(free parameters) − 2·log-likelihood."""
         return 2 * len(self.values) - 2 * self.log_likelihood
 
     def smooth(self, series: Any = None, **requests: Any) -> Posterior:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,109 +14,12 @@ from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Observations, Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal, suggest
-from zakai.methods.diagnostics import Diagnostics
-from zakai.operators.layout import Layout
-from zakai.operators.space import Space, Unseen
-from zakai.sweeps.control import Difference, converge
-from zakai.sweeps.gradient import scores
+from zakai.methods.fit.series import Evaluation, Series
+from zakai.operators.space import Unseen
 from zakai.sweeps.problem import Problem
-from zakai.sweeps.resolution import Resolution
-from zakai.sweeps.sweep import Sweep
 
 STEP = 2e-7  # of a parameter's size, for differences of its formulas
-UNIT = 5.0  # standard errors in the unit of the tolerance, for an estimate
-DEEPER = 2.0  # e-folds added to a frozen resolution's depth, so that a change of series or window hardly shows
 Data = Samples | Path | Sequence[Samples | Path] | Mapping[Any, Samples | Path]
-
-
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """A log-likelihood; its gradient as `scores` (stretches of time, parameters); and each series' diagnostics."""
-
-    value: float
-    scores: np.ndarray
-    diagnostics: tuple[dict[str, np.ndarray], ...] = ()
-
-    @property
-    def gradient(self) -> np.ndarray:
-        return self.scores.sum(0)
-
-
-@dataclass(frozen=True, eq=False)
-class Frozen(Layout):
-    """The layout of one space, which is built once."""
-
-    kept: Space
-
-    def space(self, degree: int, inset: bool = False) -> Space:
-        return self.kept
-
-    def unknowns(self, degree: int) -> float:
-        return self.kept.size
-
-
-class Series:
-    """One series, with the `coarse` and `fine` resolutions that last agreed on it. All is collective."""
-
-    def __init__(self, problem: Problem, solver: Solver) -> None:
-        self._solver, self._start = solver, problem.start
-        self._problem = replace(problem, observations=_informative(problem))
-        self.coarse: Resolution | None = None
-        self.error, self.unknowns = np.nan, 0
-
-    def problem(self, parameters: Mapping[str, float]) -> Problem:
-        return replace(self._problem, model=self._problem.model.replace(start=self._start, parameters=parameters))
-
-    def adapt(
-        self, parameters: Mapping[str, float], steps: Mapping[str, float], tolerance: float, afresh: bool
-    ) -> Evaluation:
-        """Freeze resolutions on which the value, and the gradient in any parameters with `steps`, meet a tolerance."""
-        problem, solver = self.problem(parameters), replace(self._solver, tolerance=tolerance)
-
-        def compare(coarse: Evaluation, fine: Evaluation) -> Difference:
-            spread = np.maximum(np.linalg.norm(fine.scores, axis=0), 0.2 * STEP / np.array([*steps.values()]))
-            shifts = abs(coarse.gradient - fine.gradient) / (UNIT * spread)
-            return Difference(shifts.max(initial=abs(coarse.value - fine.value) / problem.count**0.5))
-
-        solve = partial(_evaluate, steps=steps, detailed=bool(steps))
-        found = converge(problem, solver, solve, compare, None if afresh else self.coarse)
-        self.coarse, self.error, self.unknowns = found.coarse, found.error, found.sweep.space.size
-        self.frozen = {True: _freeze(found.resolution.informed(found.sweep), found.sweep.space)}
-        self.frozen[False] = _freeze(found.coarse) if found.coarse else self.frozen[True]
-        return found.answer
-
-    def sweep(self, parameters: Mapping[str, float], fine: bool = True) -> Sweep:
-        return self.frozen[fine].sweep(self.problem(parameters), self._solver, fine)
-
-
-def _freeze(resolution: Resolution, space: Space | None = None) -> Resolution:
-    space = space or resolution.layout.space(resolution.degree, resolution.inset)
-    return replace(resolution, layout=Frozen(space), depth=min(resolution.depth + DEEPER, 36.0))
-
-
-def _evaluate(sweep: Sweep, steps: Mapping[str, float], detailed: bool) -> Evaluation:
-    """One forward sweep, and one backward if there are `steps`. `detailed` adds stretches of time and diagnostics."""
-    diagnostics = Diagnostics(sweep) if detailed and sweep.final else None
-    for block in sweep.forward(keep=bool(steps)):
-        if diagnostics:
-            diagnostics.add(block)
-    found = np.zeros((1, len(steps)))
-    if steps and sweep.trouble is None:
-        stretches = min(sweep.problem.count // 2 + 1, (4 if sweep.space.size < 3000 else 16) * (len(steps) + 2))
-        found = scores(sweep, steps, stretches if detailed else 1)
-    sound = sweep.trouble is None and np.isfinite(sweep.log_evidence + found.sum())
-    return Evaluation(sweep.log_evidence if sound else -np.inf, found, (diagnostics.table(),) if diagnostics else ())
-
-
-def _informative(problem: Problem) -> Samples | Path:
-    """The observations without their empty rows, unless the model reads covariates from those."""
-    data = problem.observations
-    if isinstance(data, Path) or any(field.names & set(data.columns) for field in problem.model.coefficients):
-        return data
-    rows, data = data.observed, copy.copy(data)
-    data.times, data.values, data.observed = data.times[rows], data.values[rows], rows[rows]
-    data.columns = {name: column[rows] for name, column in data.columns.items()}
-    return data
 
 
 class Likelihood:
@@ -139,10 +40,14 @@ class Likelihood:
         solver: Solver | None = None,
         comm: MPI.Comm = MPI.COMM_WORLD,
     ) -> None:
-        self.model, self.solver, self.comm = model, Solver.of(solver, tolerance), comm
+        self.model, self.comm = model, comm
+        self.solver = replace(Solver.of(solver, tolerance), checkpoint=None, resume=False)
         self.free = (free,) if isinstance(free, str) else tuple(free)
         several = [observations] if isinstance(observations, Observations) else observations
         self.observations = dict(several if isinstance(several, Mapping) else enumerate(several))
+        for data in self.observations.values():
+            if not isinstance(data, Observations):
+                raise InputError(f"observations: expected Samples or a Path for each series, got {type(data).__name__}")
         problems = [Problem(model, data, comm=comm) for data in self.observations.values() if data.observed.any()]
         if not problems:
             raise InputError("observations: no row holds data, so there is nothing to fit; check the columns")
@@ -186,10 +91,9 @@ class Likelihood:
 
     def _check(self, point: np.ndarray) -> None:
         """Meet the tolerance at a point, and trust it within ten standard errors, or less if that is a great change."""
-        found = self.adapt(point, self.solver.tolerance, gradient=True)
-        with np.errstate(divide="ignore"):
-            reach = np.minimum(10 / np.linalg.norm(found.scores, axis=0), 0.3 * self.sizes(point, 0.1))
-        exact = self.solver.cells is not None or (self.model.states and not self.series[0].problem({}).continuous)
+        found = self.adapt(point, self.sizes(point, 1.0))
+        reach = np.minimum(10 / (found.spread + 1e-300), 0.3 * self.sizes(point, 0.1))
+        exact = self.solver.cells is not None or self.series[0].problem({}).exact
         self._checked = np.array([*self._checked, [point, reach + (np.inf if exact else 0)]])
 
     def sizes(self, point: np.ndarray, share: float) -> np.ndarray:
@@ -202,10 +106,15 @@ class Likelihood:
     def _steps(self, point: np.ndarray, wanted: bool) -> dict[str, float]:
         return self.named(STEP * self.sizes(point, 0.01)) if wanted else {}
 
-    def adapt(self, point: np.ndarray, tolerance: float, gradient: bool, afresh: bool = False) -> Evaluation:
-        """Freeze resolutions that meet a tolerance at a point, in the value and perhaps in the gradient."""
-        steps = self._steps(point, gradient)
-        return self._sum([series.adapt(self.named(point), steps, tolerance, afresh) for series in self.series])
+    def scout(self, point: np.ndarray, tolerance: float) -> None:
+        """Freeze new, cheap resolutions that suit a point, with no check of their error."""
+        for series in self.series:
+            series.scout(self.named(point), tolerance)
+
+    def adapt(self, point: np.ndarray, units: np.ndarray, afresh: bool = False) -> Evaluation:
+        """Freeze resolutions that meet the tolerance at a point; `units` cap the standard errors that it refers to."""
+        steps = self._steps(point, True)
+        return self._sum([series.adapt(self.named(point), steps, units, afresh) for series in self.series])
 
     def evaluate(
         self, point: np.ndarray, fine: bool = True, gradient: bool = True, detailed: bool = False
@@ -215,7 +124,7 @@ class Likelihood:
         steps = self._steps(point, gradient)
         try:
             with np.errstate(all="ignore"):
-                found = self._sum([_evaluate(s.sweep(self.named(point), fine), steps, detailed) for s in self.series])
+                found = self._sum([s.evaluate(self.named(point), steps, fine, detailed) for s in self.series])
         except (InputError, Refusal, Unseen):
             return self._undefined()
         return found if found.value > -np.inf else self._undefined()

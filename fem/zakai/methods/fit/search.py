@@ -3,124 +3,109 @@
 from __future__ import annotations
 
 import logging
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from zakai.errors import Refusal
+from zakai.errors import InputError, Refusal
 from zakai.methods.fit.chart import Chart, one_signed
+from zakai.methods.fit.climb import climb, information
 from zakai.methods.fit.curvature import FLAT, Curvature
-from zakai.methods.fit.likelihood import Evaluation, Likelihood
+from zakai.methods.fit.likelihood import Likelihood
+from zakai.methods.fit.series import Evaluation
 
-ROUNDS = 30
-RADIUS = 1.5  # how far a chart's coordinates may move before the resolution adapts again
+ROUNDS = 40
 CHEAP = 0.03  # the tolerance of the climb
-NEAR = 0.05  # standard errors from the maximum at which a climb ends
+NEAR = 0.05  # standard errors from the maximum at which a climb ends, unless the tolerance allows more
+SLIGHT = 0.5  # a gain below this, and falling, is a plateau
 log = logging.getLogger("zakai")
 
 
 class Search:
-    """A search in progress, at `point`. All is collective.
+    """A search in progress, at `point`, which ends within `precision` standard errors of the maximum. All is collective.
 
     On the coarse resolution, the gradient is `offset` so that it equals the fine one's where they were last compared.
     """
 
+    fine: Evaluation
+
     def __init__(self, likelihood: Likelihood, bounds: np.ndarray) -> None:
         self.likelihood, self.point, self.tolerance = likelihood, likelihood.start, likelihood.solver.tolerance
-        self.precision = float(np.clip(self.tolerance, 1e-5, NEAR))
-        self.offset, self.distance = np.zeros(len(self.point)), np.inf
-        self.fine = likelihood.adapt(self.point, max(self.tolerance, CHEAP), gradient=False)
+        self.precision = float(np.clip(2 * self.tolerance, 1e-5, 0.3))
+        self._near, self.distance = max(self.precision, NEAR), np.inf
+        self._scout()
         signed = one_signed(likelihood)
         self.bounds = np.array([np.where(signed, bounds[0].clip(0), bounds[0]), bounds[1]])
         self._logged = (signed & (self.point > 0)) | (bounds[0] > 0)
 
     def run(self) -> Curvature:
         """Move to the maximum, where `fine` is the evaluation, and return the curvature there."""
-        earlier = 0.0
+        earlier, far = 0.0, True
         for _ in range(ROUNDS):
-            gain, limited = self._climb(self._coarse(detailed=True))
-            if limited and gain > min(earlier, NEAR**2):  # a gain that is small and falling is a plateau
-                earlier = gain
-                self.offset[:] = 0
-                self._adapt(max(self.tolerance, CHEAP), gradient=False)
-            elif curvature := self._confirm():
-                return curvature
-        raise self.refusal(f"no maximum was found in {ROUNDS} rounds")
+            with self._placed():
+                if far:
+                    gain, limited = self._climb(self._coarse(detailed=True))
+                    if far := limited and gain > min(earlier, SLIGHT):
+                        earlier = gain
+                        self._scout()
+                elif curvature := self._confirm():
+                    return curvature
+        with self._placed():
+            raise Refusal(f"no maximum was found in {ROUNDS} rounds")
 
-    def refusal(self, cause: str) -> Refusal:
-        return Refusal(f"the fit stopped at {self._place()}: {cause}; set bounds, start elsewhere, or fix a parameter")
-
-    def _place(self) -> str:
-        return ", ".join(f"{name} = {value:.6g}" for name, value in self.likelihood.named(self.point).items())
-
-    def _adapt(self, tolerance: float, gradient: bool) -> None:
+    @contextmanager
+    def _placed(self) -> Iterator[None]:
+        """Say where a failure came. What was good input at the start is not bad input now."""
         try:
-            self.fine = self.likelihood.adapt(self.point, tolerance, gradient, afresh=not gradient)
-        except Refusal as error:
-            raise self.refusal(str(error).rstrip(".")) from None
+            yield
+        except (InputError, Refusal) as error:
+            place = ", ".join(f"{name} = {value:.6g}" for name, value in self.likelihood.named(self.point).items())
+            raise Refusal(
+                f"the fit stopped at {place}: {str(error).rstrip('.')}. Set bounds, start elsewhere, or fix a parameter"
+            ) from None
+
+    def _scout(self) -> None:
+        self.likelihood.scout(self.point, max(self.tolerance, CHEAP))
+        self.offset, self._adapted = 0 * self.point, self.point
 
     def _coarse(self, detailed: bool = False) -> Evaluation:
         found = self.likelihood.evaluate(self.point, fine=False, detailed=detailed)
         if found.value == -np.inf:
-            raise self.refusal("the gradient cannot be found there")
+            raise Refusal("the gradient cannot be found there")
         return found
 
     def _chart(self, found: Evaluation) -> Chart:
         """Coordinates at the point, in which a unit is at least the size of a parameter, or ten standard errors."""
-        sizes, spread = self.likelihood.sizes(self.point, 1.0), np.linalg.norm(found.scores, axis=0)
-        scale = np.clip(10 / (spread + 1e-300), sizes, 100 * sizes)
-        return Chart(self.point, scale, self._logged, self.bounds)
-
-    def _metric(self, found: Evaluation, chart: Chart) -> np.ndarray:
-        """The information in the chart, going by the scatter of the scores."""
-        scores = found.scores * chart.slope(self.point)
-        if len(scores) > 3:  # far from the maximum, most of each score is their common mean
-            scores = scores - 0.7 * scores.mean(0)
-        metric = scores.T @ scores
-        return metric + np.diag(np.diag(metric) * min(0.1 * len(metric) / len(scores), 1) + 1e-14)
+        sizes = self.likelihood.sizes(self.point, 1.0)
+        return Chart(self.point, np.clip(10 / (found.spread + 1e-300), sizes, 100 * sizes), self._logged, self.bounds)
 
     def _climb(self, start: Evaluation) -> tuple[float, bool]:
-        """Quasi-Newton steps in whitened coordinates, within the radius. The gain, and whether the radius ended it."""
-        from scipy.optimize import minimize
-
+        """Climb on the coarse resolution. The gain, and whether the radius ended it."""
         chart = self._chart(start)
-        metric, slope = self._metric(start, chart), (start.gradient + self.offset) * chart.slope(self.point)
-        low, high = chart.limits.clip(-RADIUS, RADIUS)
-        basis = np.linalg.inv(np.linalg.cholesky(metric)).T
-        rows = np.linalg.norm(basis, axis=1)
-        best = [0.0, np.zeros(len(slope))]
 
-        @lru_cache(4)
-        def loss(z: tuple[float, ...]) -> tuple[float, np.ndarray]:
-            point = chart.point(u := (basis @ z).clip(low, high))
-            found = self.likelihood.evaluate(point, fine=False) if any(z) else start
+        def gain(u: np.ndarray) -> tuple[float, np.ndarray]:
+            found = self.likelihood.evaluate(point := chart.point(u), fine=False)
             log.info("log-likelihood %.10g at %s", found.value, point)
-            gain = max(found.value - start.value + self.offset @ (point - chart.origin), -1e12)
-            if gain > best[0]:
-                best[:] = gain, u
-            return -gain, -basis.T @ ((found.gradient + self.offset) * chart.slope(point))
+            rise = found.value - start.value + self.offset @ (point - chart.origin)
+            return rise, (found.gradient + self.offset) * chart.slope(point)
 
-        sides, ends = np.vstack([basis, -basis]) / np.tile(rows, 2)[:, None], np.append(-low / rows, high / rows)
-        box = {"type": "ineq", "fun": lambda z: sides @ z + ends, "jac": lambda z: sides}
-        options = {"ftol": NEAR**2, "maxiter": 40 + 10 * len(slope)}
-        minimize(lambda z: loss(tuple(z)), 0 * slope, method="SLSQP", jac=True, constraints=box, options=options)
-        gain, u = best
-        # A positive parameter far too small has hardly any slope in its logarithm, though the data want it larger.
-        small = chart.positive & (np.diag(metric) < FLAT) & (slope > np.sqrt(np.diag(metric))) & (u < 0.5) & (high > 1)
-        if small.any() and (leap := -loss(tuple(np.linalg.solve(basis, np.where(small, high, u))))[0]) > gain:
-            gain, u = leap, best[1]
-        self.point = chart.point(u) if gain > 0 else self.point
-        return gain, bool((abs(u) > RADIUS - 1e-6).any())
+        slope = chart.slope(self.point)
+        metric = information(start.scores * slope)
+        u, most, limited = climb(gain, (start.gradient + self.offset) * slope, metric, chart, self._near)
+        self.point = chart.point(u) if most > 0 else self.point
+        return most, limited
 
     def _confirm(self) -> Curvature | None:
         """Meet the tolerance, measure the curvature and take Newton's steps. None if the maximum proves far away."""
-        self._adapt(self.tolerance, gradient=True)
-        confirmed, fine, coarse = self.point, self.fine, self._coarse()
-        self.offset, chart = fine.gradient - coarse.gradient, self._chart(fine)
-        metric = self._metric(fine, chart)
-        if self._apart(chart, metric, fine.gradient) > 4 * NEAR:
+        units = np.where(self._logged, self.point, self.likelihood.sizes(self.point, 1.0))
+        moved = bool((abs(self.point - self._adapted) > units).any())
+        self.fine = fine = self.likelihood.adapt(self.point, units, afresh=moved)
+        self._adapted, coarse, chart = self.point, self._coarse(), self._chart(fine)
+        self.offset, metric = fine.gradient - coarse.gradient, information(fine.scores * chart.slope(self.point))
+        if self._apart(chart, metric, fine.gradient) > 4 * self._near:
             gain, limited = self._climb(Evaluation(coarse.value, fine.scores - self.offset / len(fine.scores)))
-            if gain > (NEAR**2 if limited else 2):
+            if gain > (self._near**2 if limited else 2):
                 return None
             if gain > 0:
                 coarse, chart = self._coarse(), self._chart(fine)
@@ -131,24 +116,25 @@ class Search:
             return (found.gradient + self.offset * (not finely)) * chart.slope(point) if found.value > -np.inf else None
 
         u, gradient = 0 * self.point, (coarse.gradient + self.offset) * chart.slope(self.point)
-        try:
-            curvature = Curvature(slope, gradient, chart, np.diag(metric), self.tolerance)
-            if curvature.doubtful or self.point is not confirmed:
-                u = self._step(chart, u, curvature.newton(gradient), -np.inf)
-            curvature.settle(u)
-        except Refusal as error:
-            raise self.refusal(str(error)) from None
-        for _ in range(20):
+        curvature = Curvature(slope, gradient, chart, np.diag(metric), self.precision)
+        if curvature.doubtful or self.point is not self._adapted:
+            u = self._step(chart, u, curvature.newton(gradient), -np.inf)
+        curvature.settle(u)
+        return curvature if self._polish(curvature, u) else None
+
+    def _polish(self, curvature: Curvature, u: np.ndarray) -> bool:
+        """Newton's steps on the fine resolution. Whether they settle near where the curvature was measured."""
+        chart, self.distance = curvature.chart, np.inf
+        for left in reversed(range(20)):
             gradient = self.fine.gradient * chart.slope(self.point)
             step = (u + curvature.newton(gradient)).clip(*chart.limits) - u
             before, self.distance = self.distance, curvature.length(step)
             log.info("%.2g standard errors from the maximum", self.distance)
-            if self.distance <= self.precision or before * 0.9 < self.distance < NEAR:
+            if self.distance <= self.precision or self.distance > 0.9 * before or not left:
                 break
             u = self._step(chart, u, step, self.fine.value - 0.1)
-        settled = self.distance <= NEAR and curvature.length(u) < 0.3 and not curvature.released(gradient)
-        self.distance = self.distance if settled else np.inf
-        return curvature if settled else None
+        close = curvature.length(u) < max(0.3, 5 * self._near)
+        return self.distance <= self._near and close and not curvature.released(gradient)
 
     def _apart(self, chart: Chart, metric: np.ndarray, gradient: np.ndarray) -> float:
         """About how many standard errors away the maximum lies."""

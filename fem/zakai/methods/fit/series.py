@@ -1,0 +1,142 @@
+"""One series' log-likelihood and gradient, on resolutions that stay fixed while the parameters move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from zakai.descriptions.domain import Box
+from zakai.descriptions.field import Field
+from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.solver import Solver
+from zakai.methods.diagnostics import Diagnostics
+from zakai.operators.layout import Layout
+from zakai.operators.space import Space
+from zakai.sweeps.control import Difference, converge
+from zakai.sweeps.gradient import scores
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import Resolution, first_resolution
+from zakai.sweeps.sweep import Sweep
+
+UNIT = 5.0  # standard errors in the unit of the tolerance, for an estimate
+DEEPER = 2.0  # e-folds added to a frozen resolution's depth, so that a change of series or window hardly shows
+Named = Mapping[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A log-likelihood; its gradient as `scores` (stretches of time, parameters); and each series' diagnostics."""
+
+    value: float
+    scores: np.ndarray
+    diagnostics: tuple[dict[str, np.ndarray], ...] = ()
+
+    @property
+    def gradient(self) -> np.ndarray:
+        return self.scores.sum(0)
+
+    @property
+    def spread(self) -> np.ndarray:
+        """About one over each standard error, were the other parameters known."""
+        return np.linalg.norm(self.scores, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Frozen(Layout):
+    """The layout of one space, which is built once."""
+
+    kept: Space
+
+    def space(self, degree: int, inset: bool = False) -> Space:
+        return self.kept
+
+    def unknowns(self, degree: int) -> float:
+        return self.kept.size
+
+
+class Series:
+    """One series, with a coarse and a fine resolution, and the `error` by which they last differed. All is collective.
+
+    `steps` name the parameters of a gradient, each with the step for differences of its formulas.
+    """
+
+    def __init__(self, problem: Problem, solver: Solver) -> None:
+        self._solver, self._start = solver, problem.start
+        self._problem = replace(problem, observations=_informative(problem))
+        self._coarse: Resolution | None = None
+        self._frozen: dict[bool, Resolution] = {}
+        self.error, self.unknowns = np.nan, 0
+
+    def problem(self, parameters: Named) -> Problem:
+        return replace(self._problem, model=self._problem.model.replace(start=self._start, parameters=parameters))
+
+    def scout(self, parameters: Named, tolerance: float) -> None:
+        """Freeze a new resolution on which the laws look smooth enough for a tolerance, with no finer run to check."""
+        solve, solver = partial(_evaluate, steps={}, detailed=False), replace(self._solver, tolerance=tolerance)
+        found = converge(self.problem(parameters), solver, solve, lambda *_: Difference(0.0), scout=True)
+        self._coarse = found.coarse
+        self._frozen = dict.fromkeys([False, True], _freeze(found.resolution, found.sweep.space))
+
+    def adapt(self, parameters: Named, steps: Named, units: np.ndarray, afresh: bool) -> Evaluation:
+        """Freeze resolutions that agree in value and gradient. No standard error counts as larger than its `units`."""
+        problem = self.problem(parameters)
+
+        def compare(coarse: Evaluation, fine: Evaluation) -> Difference:
+            scale = np.max([fine.spread, abs(fine.gradient), 1 / units], 0)
+            shifts = abs(coarse.gradient - fine.gradient) / (UNIT * scale)
+            return Difference(shifts.max(initial=abs(coarse.value - fine.value) / problem.count**0.5))
+
+        solve = partial(_evaluate, steps=steps, detailed=True)
+        found = converge(problem, self._solver, solve, compare, None if afresh else self._coarse, once=True)
+        self._coarse, self.error, self.unknowns = found.coarse, found.error, found.sweep.space.size
+        fine = _freeze(found.resolution.informed(found.sweep), found.sweep.space)
+        self._frozen = {True: fine, False: _freeze(found.coarse) if found.coarse else fine}
+        return found.answer
+
+    def sweep(self, parameters: Named, fine: bool) -> Sweep:
+        """A sweep on a frozen resolution."""
+        problem = self.problem(parameters)
+        prior, domain = problem.model.prior, getattr(problem.model, "domain", None)
+        if isinstance(domain, Box) and isinstance(prior, Field) and prior.names & set(parameters):
+            first_resolution(problem, self._solver)  # refuses a prior that has ceased to decay
+        return self._frozen[fine].sweep(problem, self._solver, fine)
+
+    def evaluate(self, parameters: Named, steps: Named, fine: bool, detailed: bool) -> Evaluation:
+        """The evaluation on a frozen resolution. `detailed` adds stretches of time and, if `fine`, diagnostics."""
+        found = _evaluate(sweep := self.sweep(parameters, fine), steps, detailed)
+        while depth := sweep.deeper():
+            sweep = replace(self._frozen[fine], depth=depth).sweep(sweep.problem, self._solver, fine)
+            found = _evaluate(sweep, steps, detailed)
+        return found
+
+
+def _freeze(resolution: Resolution, space: Space | None = None) -> Resolution:
+    space = space or resolution.layout.space(resolution.degree, resolution.inset)
+    return replace(resolution, layout=Frozen(space), depth=resolution.depth + DEEPER * (resolution.depth < 34))
+
+
+def _evaluate(sweep: Sweep, steps: Named, detailed: bool) -> Evaluation:
+    """One forward sweep, and one backward if there are `steps`."""
+    diagnostics = Diagnostics(sweep) if detailed and sweep.final else None
+    for block in sweep.forward(keep=bool(steps)):
+        if diagnostics:
+            diagnostics.add(block)
+    found = np.zeros((1, len(steps)))
+    if steps and sweep.trouble is None:
+        stretches = min(sweep.problem.count // 2 + 1, (4 if sweep.space.size < 3000 else 16) * (len(steps) + 2))
+        found = scores(sweep, steps, stretches if detailed else 1)
+    sound = sweep.trouble is None and np.isfinite(sweep.log_evidence + found.sum())
+    return Evaluation(sweep.log_evidence if sound else -np.inf, found, (diagnostics.table(),) if diagnostics else ())
+
+
+def _informative(problem: Problem) -> Samples | Path:
+    """The observations without their empty rows, unless the model reads covariates from those."""
+    data = problem.observations
+    if isinstance(data, Path) or any(field.names & set(data.columns) for field in problem.model.coefficients):
+        return data
+    rows = data.observed
+    columns = {name: column[rows] for name, column in data.columns.items()}
+    return data.with_rows(data.times[rows], data.values[rows], columns, data.clock)
