@@ -69,14 +69,14 @@ class BoxLayout(Layout):
     boundary: Mapping[str, str]
     comm: MPI.Comm
 
-    def space(self, degree: int, inset: bool = False) -> Space:
+    def space(self, degree: int, inset: float = 0) -> Space:
         from zakai.operators.grid import Grid
 
         edges = [e.copy() for e in self.edges]
         for axis, e in zip(AXES, edges):
             for end, inner, side in (0, 1, "min"), (-1, -2, "max"):
                 if inset and self.boundary[f"{axis}_{side}"] == "open":
-                    e[end] += 0.08 * (e[inner] - e[end])
+                    e[end] += 0.08 * inset * (e[inner] - e[end])
         return Grid(edges, degree, self.boundary, self.comm, self.seams)
 
     def unknowns(self, degree: int) -> float:

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from zakai.descriptions.solver import Solver
+from zakai.operators.layout import BoxLayout
 from zakai.operators.space import Space
 from zakai.operators.transfer import transfer
 from zakai.sweeps.flow import Flow
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, time_scale
 from zakai.sweeps.sweep import Sweep
+
+INSET = 5  # times a batch's: a tail that a box has cut off is lost for good, so the check must feel it
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,7 @@ class Continued(Resolution):
     def sweep(
         self, problem: Problem, solver: Solver, final: bool = True, space: Space | None = None, initial: Any = None
     ) -> Sweep:
-        space, ending, step = space or self.layout.space(self.degree, self.inset), self.ending, self.step
+        space, ending, step = space or _space(self), self.ending, self.step
         if ending.space is not None:
             initial = transfer(ending.state["initial"], ending.space, space)
         if (problem.varying or problem.continuous) and problem.finish > problem.start and not solver.substeps:
@@ -70,7 +73,7 @@ class Lane:
         time, flow = model.timeline.time, model.flow
         met = np.append(np.maximum(flow.surprise, flow.foresight), np.median(flow.foresight))
         self.resolution = replace(resolution, surprises=(np.append(time, np.inf), met))
-        self.space = model.space if same else resolution.layout.space(resolution.degree, resolution.inset)
+        self.space = model.space if same else _space(resolution)
         self._flow: Flow | None = flow if same else None
         self._until = time[-1]
 
@@ -81,3 +84,8 @@ class Lane:
             sweep.flow.inherit(self._flow)
         self._flow = sweep.flow
         return sweep
+
+
+def _space(resolution: Resolution) -> Space:
+    layout, degree = resolution.layout, resolution.degree
+    return layout.space(degree, INSET * resolution.inset) if isinstance(layout, BoxLayout) else layout.space(degree)
