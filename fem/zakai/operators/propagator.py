@@ -67,7 +67,7 @@ class Propagator:
             else:
                 fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
                 solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
-            depth = self.depth + (3 + log(pieces) if rise else surprise)
+            depth = self.depth + (rise / pieces + log(pieces) if rise else surprise)  # the tail may rise far less
             series = rational(spectrum, time, depth, pieces, self.depth, rise=rise)
             return series, series.work * solve + 3 * factor / self._steps
 
