@@ -117,7 +117,7 @@ def test_a_bridge_that_stays_inside_a_mesh(ranks):
     exact = np.log(series(np.sin(k * start), 1)) + (wind * (end - start) - wind**2 / 2) / sigma**2
     assert shared == ranks and evidence == pytest.approx(exact.sum(), abs=1e-4)
     assert drift == pytest.approx(
-        sigma**2 * series(k * np.cos(k * probe), 0.5) / series(np.sin(k * probe), 0.5), rel=2e-3
+        sigma**2 * series(k * np.cos(k * probe), 0.5) / series(np.sin(k * probe), 0.5), rel=1e-3, abs=1e-3
     )
 
 
