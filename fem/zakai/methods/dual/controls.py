@@ -11,9 +11,8 @@ from zakai.descriptions.field import AXES, Field, numbers
 from zakai.descriptions.model import Model
 from zakai.errors import InputError
 from zakai.methods.dual.feedback import Feedback, Filters
-from zakai.methods.dual.futures import Control
-from zakai.methods.dual.linear import Deterministic
 from zakai.methods.dual.optimal import Optimal
+from zakai.methods.dual.rules import Control, Deterministic
 from zakai.operators.space import constants
 
 

@@ -1,7 +1,7 @@
 """The dual system under a feedback on the filter: Y = E[η], where −dη = (𝒜η + h·U q)dt + hη·dZ and η_T = F.
 
 V solves the same equation from 0 with DU in the place of U, and DU is a difference quotient on the same Z.
-In the innovation form h − π(h) takes the place of h in h·U.
+In the innovation form h − π(h) takes the place of h in h·U. Only the distance from a deterministic control is sampled.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from zakai.errors import InputError
-from zakai.methods.dual.futures import Adapted, Answer, Futures, with_one
+from zakai.methods.dual.futures import Answer, Futures, with_one
+from zakai.methods.dual.linear import Plan, unobserved
+from zakai.methods.dual.rules import Adapted
 from zakai.sweeps.ensemble import Batch
 
 TILT = 0.02  # of a filter, in standard deviations of h, in a difference quotient
@@ -48,6 +50,10 @@ class Feedback(Adapted):
             raise InputError(f"feedback: it is not finite at t = {batch.time[event]:.6g}; mend it")
         return found.reshape(shape) * batch.noise(event)
 
+    def plan(self, batch: Batch) -> Plan:
+        control = [self(batch, event, law[None])[0] for event, law in enumerate(unobserved(batch))]
+        return Plan.of(batch, self.target(batch), np.array(control))
+
     def answers(self, futures: Futures) -> list[Answer]:
         batch, event, (rows, n) = futures.batch, futures.event, futures.final.shape
         sides = [(event - 1, futures.laws), (event, futures.ahead)]
@@ -57,17 +63,19 @@ class Feedback(Adapted):
         tilted = controls[:, 1:].reshape(len(controls), 2, 2, batch.channels, rows, -1)
         changes = (tilted[:, :, 0] - tilted[:, :, 1]) / (2 * np.array(sizes)[..., None])
         pushes = np.concatenate([controls[:, :1], changes.reshape(len(controls), -1, *controls.shape[2:])], axis=1)
+        guide = self.guide(batch)
+        pushes[:, 0, :, :-1] -= guide.control[event:, None]
 
         def source(index: int, side: int, functions: np.ndarray) -> None:
             if side:
                 h = with_one(batch.h(event + index))
                 functions[1:] += batch.span[event + index] * pushes[index] @ h * functions[0]
 
-        functions, target, found = np.zeros((2 + 2 * batch.channels, rows, n)), self.target(batch), []
-        known = np.full((rows, 1), batch.prior @ target)
-        functions[0], functions[1] = 1, target - known
+        functions, found = np.zeros((2 + 2 * batch.channels, rows, n)), []
+        functions[0], states = 1, (guide.states[event - 1], guide.ahead(event))
         for side, ((at, laws), pulled) in enumerate(zip(sides, futures.pull(functions, source))):
             change = pulled[2:].reshape(2, -1, rows, n)[side].swapaxes(0, 1)
+            known = np.broadcast_to(states[side], (rows, n))
             found.append(Answer(known, pulled[1], self(batch, at, laws), change, pulled[0], np.zeros(rows)))
         return found
 

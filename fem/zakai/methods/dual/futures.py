@@ -6,15 +6,12 @@ X = x. A derivative D is taken with respect to the latest increment of Z, which 
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.field import Field
-from zakai.operators.space import constants
 from zakai.sweeps.ensemble import Batch, Step
 
 
@@ -67,45 +64,6 @@ class Answer:
     slope_samples: np.ndarray
     chance: np.ndarray
     curve: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class Control:
-    """A rule for U, in the dual system that ends at F, the `terminal`. In the `innovation` form I takes Z's place."""
-
-    terminal: Field
-    innovation: bool
-
-    def target(self, batch: Batch) -> np.ndarray:
-        """F at the nodes."""
-        return batch.space.interpolate(self.terminal, constants(batch.problem.model, batch.problem.finish))
-
-
-class Adapted(Control, ABC):
-    """A control that depends on Z, so that Y and V are means over its futures."""
-
-    def futures(self, batch: Batch, event: int, laws: np.ndarray, noise: np.ndarray, drivers: Any = None) -> Futures:
-        """Futures from the model, started at the laws or at `drivers`, for innovations (events, rows, channels)."""
-        if drivers is None:
-            return follow(batch, event, laws, noise, True, self.note)
-        drawn = follow(batch, event, drivers, noise, True)
-        return follow(batch, event, laws, drawn.increments, False, self.note, drawn.totals)
-
-    def note(self, batch: Batch, step: Step) -> Any:
-        """What `answers` needs of the filters at an event."""
-        return None
-
-    @abstractmethod
-    def answers(self, futures: Futures) -> list[Answer]:
-        """Before and after the advance of the futures' first event."""
-
-    @abstractmethod
-    def level(self, batch: Batch, noise: np.ndarray) -> tuple[float, np.ndarray, float]:
-        """At the batch's start: the constant that Y lacks, U, and Σ D_i U_i."""
-
-    @abstractmethod
-    def last(self, batch: Batch, laws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """At the horizon, where V = 0: U, of shape (rows, channels), and Σ D_i U_i."""
 
 
 def follow(

@@ -7,13 +7,12 @@ where w is the law of the state without data. The optimum is the best estimator 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from zakai.errors import Refusal
-from zakai.methods.dual.futures import Control
 from zakai.sweeps.ensemble import Batch
 
 
@@ -72,8 +71,9 @@ class Plan:
             past = past + batch.span[event] * self.control[event] @ centred
         return found
 
+    @cached_property
     def terms(self) -> np.ndarray:
-        """J, event by event: Var(y_0), and then the running cost. Over an advance by P, ∫w(Γy)dt is w(P(y²) − (Py)²)."""
+        """J by event: Var(y_0), and then the running cost. Over an advance by P, ∫w(Γy)dt is w(P(y²) − (Py)²)."""
 
         def variance(law: np.ndarray, state: np.ndarray) -> float:
             return law @ (state - law @ state) ** 2
@@ -82,20 +82,6 @@ class Plan:
         before = [0.0, *map(variance, laws, self.states[:-1])]
         after = [variance(law, self.ahead(event)) for event, law in enumerate(laws)]
         return np.subtract(after, before) + self.batch.span * np.square(self.control).sum(1)
-
-
-@dataclass(frozen=True, eq=False)
-class Deterministic(Control):
-    """The control `schedule(t)`, a value a channel; or, without one, the best, found to a `precision`."""
-
-    schedule: Callable[[float], np.ndarray] | None
-    precision: float
-
-    def plan(self, batch: Batch) -> Plan:
-        if self.schedule is None:
-            return Plan.best(batch, self.target(batch), self.precision)
-        control = [self.schedule(batch.values(event)["t"]) * batch.noise(event) for event in range(len(batch))]
-        return Plan.of(batch, self.target(batch), np.array(control))
 
 
 def kalman(batch: Batch, increments: np.ndarray) -> np.ndarray:

@@ -9,30 +9,21 @@ W is sampled as its distance from the best linear control u and its state y, whi
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from zakai.methods.dual.futures import Adapted, Answer, Futures, follow, with_one
+from zakai.methods.dual.futures import Answer, Futures, follow, with_one
 from zakai.methods.dual.linear import Plan
+from zakai.methods.dual.rules import Adapted
 from zakai.sweeps.ensemble import Batch, Step
 
-GUIDES = 3  # batches whose linear controls are kept
 
-
-@dataclass(frozen=True, eq=False)
 class Optimal(Adapted):
     """In the innovation form the model's mean replaces Ẽ. That moves Y by a constant, and U + V not at all."""
 
-    _guides: dict[Batch, Plan] = field(default_factory=dict)
-
-    def guide(self, batch: Batch) -> Plan:
-        if batch not in self._guides:
-            if len(self._guides) == GUIDES:
-                del self._guides[next(iter(self._guides))]
-            self._guides[batch] = Plan.best(batch, self.target(batch), 1e-3)
-        return self._guides[batch]
+    def plan(self, batch: Batch) -> Plan:
+        return Plan.best(batch, self.target(batch), 1e-2)
 
     def note(self, batch: Batch, step: Step) -> Any:
         """π(h), Cov(h, y) and π(y), before and after the weight."""

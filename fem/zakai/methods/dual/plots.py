@@ -19,7 +19,7 @@ TITLES = {"costate": "Co-state P/p(1)", "state": "State Y"}
 def figure(dual: Dual) -> Any:
     """On a line or a chain the fields are drawn against time; else as maps at the start and at the last time."""
     page, fields = plots.figure(11, 5.6), dual.fields()
-    grid = page.add_gridspec(2, 5, left=0.07, right=0.95, bottom=0.09, top=0.89, wspace=0.75, hspace=0.42)
+    grid = page.add_gridspec(2, 5, left=0.07, right=0.98, bottom=0.09, top=0.89, wspace=0.75, hspace=0.42)
     for row, draw in enumerate((_control, _estimator)):
         draw(ax := page.add_subplot(grid[row, :2]), dual)
         ax.legend(fontsize=8)
@@ -70,10 +70,15 @@ def _colours(name: str, values: np.ndarray) -> dict[str, Any]:
 
 
 def _against_time(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str) -> None:
-    space, times, seen = dual.space, dual.clock.stamps(dual.times), _seen(fields) | bool(dual.space.states)
-    order = np.argsort(space.nodes[0])
-    order = order[slice(*np.flatnonzero(seen[:, order].any(0))[[0, -1]] + [0, 1])]
-    x, values, axis = space.nodes[0, order], fields[name][:, order], "state" if space.states else "x"
+    space, times, axis = dual.space, dual.clock.stamps(dual.times), "state" if dual.space.states else "x"
+    x, values, seen = space.nodes[0], fields[name], np.ones_like(fields[name], bool)
+    if not space.states:
+        x = np.linspace(*np.quantile(x[_seen(fields).any(0)], [0, 1]), 300)
+        sketch = space.sketch(np.concatenate([values, fields["filter"]]))
+        assert sketch is not None
+        order = np.argsort(sketch.points[:, 0])
+        values, laws = np.split(np.array([np.interp(x, sketch.points[order, 0], v[order]) for v in sketch.values]), 2)
+        seen = _seen({"filter": laws})
     ax.set_title(TITLES.get(name, "Filter"))
     if len(times) == 1:
         ax.plot(x, values[0], "o" if space.states else "-", color=plots.BLUE)
@@ -84,8 +89,10 @@ def _against_time(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str)
             ax.plot(times, series, linewidth=1.1, label=f"state {state}")
         ax.legend(fontsize=8, ncols=3)
     else:
-        shown = np.ma.masked_where(~seen[:, order] & (name == "state"), values)
-        ax.figure.colorbar(ax.pcolormesh(times, x, shown.T, shading="nearest", **_colours(name, shown)), pad=0.02)
+        shown = np.ma.masked_where(~seen & (name == "state"), values)
+        ax.figure.colorbar(
+            ax.pcolormesh(times, x, shown.T, shading="nearest", **_colours(name, shown)), pad=0.02, fraction=0.07
+        )
         ax.set_ylabel(axis)
     plots.time_axis(ax, dual.clock)
 

@@ -114,7 +114,10 @@ class Dual:
                 "state_at_start": values["probed"][0].tolist(),
             }
 
-        found = figures(vars(self)) | {"standard_errors": figures(self.standard_errors), "unknowns": int(self.space.size)}
+        found = figures(vars(self)) | {
+            "standard_errors": figures(self.standard_errors),
+            "unknowns": int(self.space.size),
+        }
         return found | {name: getattr(self, name) for name in ("gaps", "samples", "error_estimate", "ranks", "seconds")}
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import isqrt
 from typing import Any
 
 import numpy as np
 
 from zakai.methods.dual.feedback import Feedback
-from zakai.methods.dual.futures import Adapted, Answer, Futures, follow
+from zakai.methods.dual.futures import Answer, Futures, follow
 from zakai.methods.dual.linear import Plan
+from zakai.methods.dual.rules import Adapted
 from zakai.methods.dual.settling import Sample
 from zakai.sweeps.ensemble import Batch
 
@@ -40,15 +42,16 @@ def unknowns(batch: Batch, control: Adapted, sources: Any, noise: np.ndarray, tu
     }
 
 
-def costs(batch: Batch, control: Adapted, trend: np.ndarray, noise: np.ndarray, turn: float) -> Sample:
+def costs(batch: Batch, control: Adapted, noise: np.ndarray, turn: float) -> Sample:
     """J from the control objective, and the errors from the filter, for `noise` of shape (events, rows, 2·channels).
 
-    The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures. The
-    `trend`, a guess at each event's term, takes the scatter out of a choice among the events.
+    The objective is quadratic in Y and V, so each term multiplies the answers to two independent futures. The guide's
+    own terms take the scatter out of a choice among the events.
     """
     futures = control.futures(batch, 1, batch.prior, _halves(noise))
     variance, term = (part[0] for part in _terms(futures, control.answers(futures), 1))
     last = np.square(control.last(batch, futures.final)[0]).sum(1).mean() * batch.span[-1] / 2
+    trend = control.guide(batch).terms
     running = trend[2:].sum()
     running += sum(share * (terms.mean() - trend[k]) for k, share, _, terms in stages(batch, control, noise, turn))
     integrals = control.integral(futures) if isinstance(control, Feedback) else None
@@ -77,11 +80,11 @@ def stages(
 ) -> Iterator[tuple[int, float, np.ndarray, np.ndarray]]:
     """Events, their weights in a sum over time, and samples of Var_π(Y) before each and of the running cost about it.
 
-    The rows are shared out among the events; if they are too few, among a regular choice that a uniform `turn` shifts.
+    The rows are shared out, in batches of a useful size, among a regular choice of events that a uniform `turn` shifts.
     A row follows its own past up to its event, and then two futures and their mirror images.
     """
     count, rows = len(batch) - 2, noise.shape[1]
-    taken = min(count, rows // 2)
+    taken = min(count, isqrt(rows) // 2)
     events = 2 + ((np.arange(taken) + turn) * count / taken).astype(int)
     own, other = np.split(noise, 2, axis=2)
     laws, reached = np.broadcast_to(batch.prior, (rows, batch.space.size)), 1

@@ -46,10 +46,10 @@ class Estimate:
 
 @dataclass(frozen=True, eq=False)
 class Effort:
-    """The `tolerance`, and the `most` rows to hold at once. `samples` and `substeps` fix those choices instead."""
+    """The `tolerance`, and the `most` rows to hold for a split. `samples` and `substeps` fix those choices instead."""
 
     tolerance: float
-    most: int
+    most: Callable[[int], int]
     samples: int | None
     substeps: int | None
     comm: MPI.Comm
@@ -81,7 +81,7 @@ class Effort:
         draw, wanted, done = sampler(split), first, 0
         sums: Sample = {}
         while True:
-            began, rows = time.perf_counter(), min(2 ** int(log2(wanted - done)), self.most)
+            began, rows = time.perf_counter(), min(2 ** int(log2(wanted - done)), self.most(split))
             blocks = ceil((wanted - done) / rows)
             job = partial(_blocks, draw, rows, blocks, (*seed, split, done))
             new = replicate(self.comm, job, range(REPLICATES))

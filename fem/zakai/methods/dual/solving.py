@@ -17,9 +17,9 @@ from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.dual.controls import chosen
-from zakai.methods.dual.linear import Deterministic
 from zakai.methods.dual.record import Record, joined
 from zakai.methods.dual.results import Dual
+from zakai.methods.dual.rules import Deterministic
 from zakai.methods.dual.study import Study, require_memory
 from zakai.methods.dual.trajectory import STEPS, along, at_start
 from zakai.sweeps.ensemble import require_sensor
@@ -73,7 +73,7 @@ def dual(
     rule = chosen(model, channels, terminal, control, feedback, means, innovation, solver.tolerance / 100)
     first = first_resolution(replace(problem, comm=MPI.COMM_SELF), solver)
     rows = len(given) + (STEPS if steps is None else steps)
-    require_memory(first.layout.unknowns(first.degree), channels, rows + len(sensor.times), rows, solver)
+    require_memory(first.layout.unknowns(first.degree), channels, solver, 0, rows + len(sensor.times), rows)
 
     record = None if steps == 0 else _record(problem, sensor, steps or STEPS, seed)
     study = Study(problem, solver, rule, record, points, samples, seed)

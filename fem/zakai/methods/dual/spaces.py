@@ -13,9 +13,9 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.model import Diffusion
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.dual.futures import Adapted, Control, follow
-from zakai.methods.dual.linear import Deterministic
+from zakai.methods.dual.futures import follow
 from zakai.methods.dual.record import Record
+from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.samples import drivers, errors, unknowns
 from zakai.operators.space import Space, Unseen, constants
 from zakai.operators.states import States
@@ -55,7 +55,7 @@ def suited(
         if isinstance(control, Deterministic):
             plan = control.plan(batch)
             state, steering = plan.states[0], plan.control
-            parts.append(plan.terms().sum())
+            parts.append(plan.terms.sum())
         else:
             assert isinstance(control, Adapted)
             found = unknowns(batch, control, probes, innovations, 0.5)

@@ -12,10 +12,10 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.methods.dual import samples as sampling
-from zakai.methods.dual.futures import Adapted, Control
-from zakai.methods.dual.linear import Deterministic, kalman
+from zakai.methods.dual.linear import kalman
 from zakai.methods.dual.optimal import Optimal
 from zakai.methods.dual.record import GRAIN, Record, events, joined
+from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.settling import FEWEST, REPLICATES, Effort, Estimate, Sample, Sampler
 from zakai.methods.dual.spaces import sources, suited
 from zakai.sweeps.ensemble import Batch
@@ -45,9 +45,7 @@ class Study:
         self.space, self.error = suited(problem, solver, self.step / 2, control, points, record)
         self.sources = sources(self.space, points)
         tolerance = solver.tolerance - (0 if is_fixed(problem, solver) else self.error)
-        most = 2 ** int(log2(max(CACHED / (self.space.size + 8), 2 * FEWEST)))
-        self.effort = Effort(tolerance, most, samples, solver.substeps, problem.comm)
-        self._linear = Deterministic(control.terminal, False, None, solver.tolerance / 10)
+        self.effort = Effort(tolerance, self._most, samples, solver.substeps, problem.comm)
         self._split = 1  # that the start needed
 
     def batch(self, split: int, start: float | None = None, times: np.ndarray | None = None) -> Batch:
@@ -58,18 +56,18 @@ class Study:
         if times is not None:
             problem = replace(problem, times=joined(times, self.record.times) if self.record else times)
         steps = split * ((problem.finish - problem.start) / self.step + len(problem.reported))
-        require_memory(self.space.size, len(problem.observations.h), steps, 0, self.solver)
+        require_memory(self.space.size, len(problem.observations.h), self.solver, steps * (times is None), steps, 0)
         depth = min(log(1e3 / self.solver.tolerance) + 20 * bool(self.space.states), 36)
         return Batch(problem, self.space, self.step, split, depth, self.solver.petsc)
 
     def exact_costs(self) -> Estimate:
         """The least cost of a deterministic control, and the cost of this one if it is such."""
-        controls = {"linear_cost": self._linear}
+        controls = {"linear_cost": Deterministic(self.control.terminal, False, None, self.solver.tolerance / 10)}
         controls |= {"cost": self.control} if isinstance(self.control, Deterministic) else {}
 
         def job(split: int) -> Sample:
             batch = self.batch(split)
-            return {name: control.plan(batch).terms().sum() for name, control in controls.items()}
+            return {name: control.plan(batch).terms.sum() for name, control in controls.items()}
 
         return Estimate.exact(*self.effort.refine(job, dict.fromkeys(controls, np.abs), "the linear cost"))
 
@@ -77,14 +75,13 @@ class Study:
         """The expected variance, and whichever of the cost and the mean squared error need sampling."""
         control = self.control
 
-        def sampler(split: int) -> Sampler:
-            batches = [self.batch(2 * split), self.batch(split)]
+        def sample(batch: Batch, noise: np.ndarray, turn: float) -> Sample:
             if isinstance(control, Adapted):
-                trend = {batch: self._linear.plan(batch).terms() for batch in batches}
-                return _sampler(batches, 2, lambda batch, *draws: sampling.costs(batch, control, trend[batch], *draws))
-            assert isinstance(control, Deterministic)
-            plans = {batch: control.plan(batch) for batch in batches}
-            return _sampler(batches, 2, lambda batch, noise, turn: sampling.planned_errors(plans[batch], noise))
+                return sampling.costs(batch, control, noise, turn)
+            return sampling.planned_errors(control.guide(batch), noise)
+
+        def sampler(split: int) -> Sampler:
+            return _sampler([self.batch(2 * split), self.batch(split)], 2, sample)
 
         names = ["cost"] * isinstance(control, Adapted) + ["expected_variance"]
         names += ["mean_squared_error"] * (not isinstance(control, Optimal))
@@ -120,6 +117,10 @@ class Study:
 
         found, error = self.effort.refine(job, {"mean": np.abs}, "the Kalman filter")
         return found["mean"], error
+
+    def _most(self, split: int) -> int:
+        steps = 2 * split * (self.problem.finish - self.problem.start) / self.step
+        return 2 ** int(log2(_rows(self.space.size, steps)))
 
     def _adapted(self, effort: Effort, time: float, filters: Callable[[int], dict[float, np.ndarray]]) -> Estimate:
         control, problem = self.control, self.problem
@@ -174,13 +175,17 @@ class Study:
         return found | scaled | {"probed": probed, "filter": law, "mean": law @ found["state"]}
 
 
-def require_memory(size: float, channels: int, steps: float, times: float, solver: Solver) -> None:
-    """Refuse a problem of this `size` whose samples, `steps` and solution at some `times` would not fit on a rank."""
-    rows = max(CACHED / (size + 8), 2 * FEWEST)
-    working = rows * (2 + channels) * (30 * size + 30 * steps) + 4 * steps * size
+def require_memory(size: float, channels: int, solver: Solver, future: float, steps: float, times: float) -> None:
+    """Refuse what would not fit on a rank: samples of `future` steps, a run of `steps`, and results at some `times`."""
+    sampled = 30 * (2 + channels) * _rows(size, future) * (size + future)
     kept = (times + 2) * REPLICATES * (2 * channels + 10) * size
     what = f"the dual problem on {size:,.0f} unknowns, with {steps:,.0f} steps,"
-    afford(working + kept, solver, what, "take fewer cells or steps, or loosen the tolerance")
+    afford(sampled + steps * (5 * size + 60) + kept, solver, what, "take fewer cells or steps, or loosen the tolerance")
+
+
+def _rows(size: float, steps: float) -> float:
+    """How many samples to work on at once."""
+    return max(CACHED / (size + steps), 2 * FEWEST)
 
 
 def _known(state: np.ndarray, control: np.ndarray, twist: float) -> Sample:
