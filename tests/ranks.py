@@ -22,6 +22,7 @@ if __name__ == "__main__":
 
     from mpi4py import MPI
 
+    sys.path.append(str(Path(__file__).parents[1] / "run"))  # as pytest does
     job = Path(sys.argv[1])
     module, name, arguments = pickle.loads(job.read_bytes())
     try:

@@ -46,6 +46,7 @@ def save(draw: Callable[[], Any], path: Path, labels: Mapping[str, str]) -> None
         canvas = FigureCanvasAgg(draw())
         for axis in (axis for ax in canvas.figure.axes for axis in (ax.xaxis, ax.yaxis)):
             axis.set_label_text(labels.get(axis.get_label_text(), axis.get_label_text()))
+            _plain_powers(axis)
         canvas.draw()
     dpi = (canvas.figure.dpi,) * 2
     Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").save(path, "png", compress_level=1, dpi=dpi)
@@ -215,6 +216,19 @@ def time_axis(ax: Any, clock: Clock) -> None:
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=8))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         ax.set_xlabel("time (UTC)" if clock.zoned else "time")
+
+
+def _plain_powers(axis: Any) -> None:
+    """Label a logarithmic axis without mathtext, which the house style turns off."""
+    from matplotlib.ticker import LogFormatter, LogFormatterMathtext
+
+    def power(value: float, _: Any) -> str:
+        return f"{value:g}" if 0.01 <= value <= 1e4 else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
+
+    if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+        axis.set_major_formatter(power)
+    if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
+        axis.set_minor_formatter(LogFormatter(minor_thresholds=(0.9, 0.4)))
 
 
 def _legend(ax: Any) -> None:
