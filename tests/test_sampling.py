@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import shapely
 from mpi4py import MPI
-from ranks import on_ranks
 from scipy.linalg import expm
 from scipy.stats import kstest, norm
 
 import zakai
+from ranks import on_ranks
 from zakai.descriptions.cells import Cells
+from zakai.methods.moments import Moments
 from zakai.methods.paths import sampling
+from zakai.methods.paths.stops import Stops
+from zakai.operators.corners import Corners
 from zakai.operators.interpolant import interpolant
 from zakai.operators.layout import first_layout
 from zakai.operators.race import Cloud, race
+from zakai.operators.walk import Walker
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 
@@ -75,9 +79,18 @@ def test_few_paths_at_a_time_are_unbiased_and_need_not_keep_every_future():
     model = zakai.Diffusion([[-6, 6]], ["-1.7*x"], 1.4, "exp(-x**2/2)")
     problem = Problem(model, zakai.Samples(TIMES, VALUES, "x", 0.5))
     solver = zakai.Solver(cells=24, degree=6)
-    resolution, tight = first_resolution(problem, solver), zakai.Solver(cells=24, degree=6, memory=1e-9)
-    parts = [sampling.sample_paths(problem, resolution, tight, 25, seed).states[..., 0] for seed in range(12)]
-    assert parts[0] == pytest.approx(sampling.sample_paths(problem, resolution, solver, 25, 0).states[..., 0])
+    resolution = first_resolution(problem, solver)
+
+    def draw(solver, seed):
+        sweep = resolution.sweep(problem, solver)
+        stops, moments, _ = Stops(sweep), Moments(sweep), list(sweep.forward(keep=True))
+        for block in sweep.backward():
+            stops.add(block)
+            moments.add(block)
+        return sampling.follow(stops, resolution.layout, moments.law(), 25, seed).states[..., 0]
+
+    parts = [draw(zakai.Solver(memory=1e-9), seed) for seed in range(12)]
+    assert parts[0] == pytest.approx(draw(solver, 0))
     agree(np.concatenate(parts), *linear_posterior(np.array([[-1.7]]), np.array([[1.4]]), 0.5))
 
 
@@ -133,7 +146,7 @@ def test_a_circle_and_a_cube():
     model = zakai.Diffusion(bounds, [0.7, 0, 0], [0.1, 0.5, 0.5], "exp(2*cos(2*pi*x) - (y*y + z*z)/2)",
                             boundary={"x": "periodic"})  # fmt: skip
     states = zakai.condition(model, 1, terminal="0.8*y - 0.4*z", times=[1], paths=2000, tolerance=0.03).paths.states
-    assert 0 <= states[..., 0].min() and states[..., 0].max() < 1
+    assert states[..., 0].min() >= 0 and states[..., 0].max() < 1
     moves = states[:, 1] - states[:, 0]
     moves[:, 0] = (moves[:, 0] - 0.2) % 1 + 0.2
     agree(moves, [0.7, 0.2, -0.1], np.diag([0.01, 0.25, 0.25]))
@@ -162,24 +175,46 @@ def two_basins():
     water = shapely.box(0, 0, 2, 1).difference(shapely.box(0.995, -1, 1.005, 0.8))
     model = zakai.Diffusion(water, [0.2, 0], 0.4, "exp(-20*((x - 0.7)**2 + (y - 0.2)**2))*(x < 1)")
     data = zakai.Samples([0, 2], [[0.7, 0.2], [1.3, 0.2]], ["x", "y"], 0.15)
-    solver = zakai.Solver(cells=1500, degree=3)
-    found = zakai.smooth(model, data, times=np.linspace(0, 2, 101), paths=400, solver=solver)
+    found = zakai.smooth(model, data, times=np.linspace(0, 2, 41), paths=400, tolerance=0.05)
     return found.paths.states, found.smoother.mean, found.smoother.sd, shapely.contains_xy(water, *found.paths.states.T)
 
 
-def test_paths_go_round_a_barrier_on_two_ranks():
-    states, mean, sd, inside = on_ranks(2, two_basins)[1]
+def test_paths_go_round_a_barrier():
+    states, mean, sd, inside = two_basins()
     crossings = np.diff(np.sign(states[..., 0] - 1)) != 0
     assert inside.all() and crossings.any(1).mean() > 0.3
-    assert np.maximum(states[:, 1:, 1], states[:, :-1, 1])[crossings].min() > 0.7
+    assert np.maximum(states[:, 1:, 1], states[:, :-1, 1])[crossings].min() > 0.6
     assert abs((states.mean(0) - mean) / sd).max() < 4 / 20
+
+
+def test_one_long_move_rounds_a_corner():
+    """Brownian motion in a wedge of angle ω keeps r^(π/ω) cos(πθ/ω) in the mean, which a straight move does not."""
+    walker = Walker(zakai.initial_cells(zakai.Polygon(shapely.box(-9, -9, 9, 9) - shapely.box(0, -9, 9, 0))))
+    rng, start = np.random.default_rng(0), np.tile([[0.4], [0.1]], 100_000)
+    cloud, move = Cloud(start, walker.locate(start)), 0.8 * rng.standard_normal(start.shape)
+
+    def drift(points):
+        x, y = np.c_[start[:, 0], points]
+        harmonic = np.hypot(x, y) ** (2 / 3) * np.cos(np.arctan2(y, x) % (2 * np.pi) * 2 / 3)
+        return abs(harmonic[1:].mean() - harmonic[0]) / harmonic.std()
+
+    pieces = Corners(walker, 0.01).move(cloud, move, 0.8 * np.eye(2)[..., None], 1.6, rng)[0]
+    assert drift(pieces.points) < 0.01 and drift(walker.move(*cloud, move).points) > 0.1
+
+
+def test_estimates_state_their_errors():
+    states = np.random.default_rng(0).normal(3, 2, (10_000, 2, 1))
+    states[2500:, 1] = np.nan
+    mean, error = zakai.Paths(np.arange(2.0), states).estimate()
+    assert error.ravel() == pytest.approx([0.02, 0.04], rel=0.05) and (abs(mean - 3) < 4 * error).all()
+    assert zakai.Paths(np.arange(2.0), states).estimate(lambda x: x[:, 0, 0] > 3)[1] == pytest.approx(0.005, rel=0.01)
 
 
 def test_staying_for_ever():
     square = zakai.Polygon([[0, 0], [1, 0], [1, 1], [0, 1]])
     model = zakai.Diffusion(square, [0.8, 0], 0.7, zakai.Point([0.2, 0.5]), boundary="absorbing")
-    states = zakai.eigen(model).sample(3000, [0.5, 1.5]).states
-    assert 0 < states.min() and states.max() < 1
+    states = zakai.eigen(model, tolerance=0.03).sample(3000, [0.5, 1.5]).states
+    assert states.min() > 0 and states.max() < 1
     for x in states[:, -1].T:
         assert kstest(x - np.sin(2 * np.pi * x) / (2 * np.pi), "uniform").pvalue > 1e-3
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyproj
 import shapely
+import shapely.affinity
 
 import zakai
 
@@ -15,12 +16,15 @@ ERRORS, SHARES = {"3": 0.5, "2": 0.7, "1": 1.0, "A": 2.0, "B": 4.0}, [0.1, 0.15,
 rng = np.random.default_rng(4)
 
 
-def land(x, y, width, height, roughness):
-    """An ellipse with a ragged shore."""
-    angle, waves = np.linspace(0, 2 * np.pi, 300, endpoint=False), np.arange(2, 30)
-    ripples = np.cos(np.outer(angle, waves) + rng.uniform(0, 2 * np.pi, len(waves))) @ waves**-1.2
-    radius = np.exp(roughness * ripples)
-    return shapely.Polygon(np.c_[x + width * radius * np.cos(angle), y + height * radius * np.sin(angle)])
+def land(x, y, width, height):
+    """An ellipse whose shore is ragged at every scale, by waves in both directions."""
+    shore = shapely.affinity.scale(shapely.Point(x, y).buffer(1), width, height).segmentize(0.2)
+    points = shapely.get_coordinates(shore)
+    for length in np.geomspace(12, 1.5, 14).repeat(2):
+        turn, phase = rng.uniform(0, 2 * np.pi, 2)
+        wave = np.sin(points @ [np.cos(turn), np.sin(turn)] * 2 * np.pi / length + phase)
+        points += 0.07 * length * np.outer(wave, [-np.sin(turn), np.cos(turn)])  # a shear, so nothing folds
+    return shapely.Polygon(points).buffer(0)
 
 
 def save(name, shape):
@@ -29,7 +33,7 @@ def save(name, shape):
     return HERE / name
 
 
-lands = [land(-30, 0, 14, 42, 0.15), land(-6, 5, 13, 1.8, 0.25), land(8, -7, 4, 5, 0.25), land(-5, -9, 2, 1.5, 0.3)]
+lands = [land(-30, 0, 14, 42), land(-8, 4, 15, 1.5), land(9, -7, 4, 5), land(-5, -9, 2, 1.5)]
 coast = zakai.Coast(save("track_water.geojson", shapely.box(-32, -30, 34, 32).difference(shapely.union_all(lands))))
 save("track_reserve.geojson", shapely.Polygon([(-16, 7), (-1, 7), (1, 16), (-14, 18)]))
 

@@ -21,27 +21,37 @@ TETRAHEDRA = [[0, 1, 2, 6], [0, 2, 3, 6], [0, 3, 7, 6], [0, 7, 4, 6], [0, 4, 5, 
 def density(ax: Any, sketch: Sketch, values: np.ndarray, past: np.ndarray, future: np.ndarray) -> Any:
     """Contours of a density in the plane, with a mesh's walls and the track of the mean. Returns the contours."""
     if sketch.axes is not None:
-        filled = _contours(ax.contourf, (*sketch.axes, values.reshape([len(a) for a in sketch.axes]).T), values)
+        filled = _grid_contours(ax, sketch.axes[0], sketch.axes[1], values.reshape([len(a) for a in sketch.axes]))
         if len(past) + len(future) > 2 * TRACK:
             past, future = past[-TRACK:], future[:TRACK]
     else:
         triangles = sketch.cells if sketch.cells.shape[1] == 3 else sketch.cells[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
         triangles = triangles[values[triangles].max(1) >= LEVELS[0] * values.max()]
         filled = _contours(ax.tricontourf, (*sketch.points.T, triangles, values), values)
-        ax.plot(*walls(sketch).T, color="0.2", linewidth=0.7)
         past, future = past[-20 * TRACK :], future[: 20 * TRACK]
     track = np.concatenate([past, future])
     ax.plot(*track.T, color="#d9601a", linewidth=0.7, label="mean")
     ax.plot(*past[-1], "o", color="#d9601a", markersize=4, markeredgecolor="white", markeredgewidth=0.6)
+    wanted = np.concatenate([sketch.points[values >= 1e-3 * values.max()], track])
     if sketch.axes is not None:
-        _zoom(ax, np.concatenate([sketch.points[values >= 1e-3 * values.max()], track]), sketch.points)
+        _zoom(ax, wanted, sketch.points)
     else:
-        ax.use_sticky_edges = False
-        ax.margins(0.02)
-        if 0.1 < np.divide(*np.ptp(sketch.points, axis=0)) < 10:
-            ax.set_aspect("equal", "datalim")
+        enclose(ax, sketch, wanted)
     ax.set(xlabel="x", ylabel="y")
     return filled
+
+
+def enclose(ax: Any, sketch: Sketch, wanted: np.ndarray) -> None:
+    """Draw a mesh's walls to scale: all of them, or those around some points (n, 2) that take up little of it."""
+    ax.plot(*walls(sketch).T, color="0.2", linewidth=0.7, solid_capstyle="round")
+    size, low, high = np.ptp(sketch.points, axis=0), np.nanmin(wanted, 0), np.nanmax(wanted, 0)
+    if 0 < (reach := (high - low).max()) < size.max() / 2:
+        ax.ignore_existing_data_limits = True
+        ax.update_datalim([low - reach / 6, high + reach / 6])
+    ax.use_sticky_edges = False
+    ax.margins(0.02)
+    if 0.1 < np.divide(*size) < 10:
+        ax.set_aspect("equal", "datalim")
 
 
 def walls(sketch: Sketch) -> np.ndarray:
@@ -63,7 +73,7 @@ def marginals(axes: Sequence[Any], sketch: Sketch, values: np.ndarray) -> None:
             assert cloud is not None
             plane, *edges = np.histogram2d(cloud[0][:, i], cloud[0][:, j], 36, weights=cloud[1])
             a, b = ((edge[1:] + edge[:-1]) / 2 for edge in edges)
-        _contours(ax.contourf, (a, b, plane.T), plane)
+        _grid_contours(ax, a, b, plane)
         rows, columns = np.nonzero(plane >= 1e-3 * plane.max())
         _zoom(ax, np.c_[a[rows], b[columns]], np.array([[a[0], b[0]], [a[-1], b[-1]]]))
         ax.set(xlabel=AXES[i], ylabel=AXES[j])
@@ -75,6 +85,26 @@ def _contours(draw: Any, arguments: tuple[np.ndarray, ...], values: np.ndarray) 
 
     colours = colormaps["Blues"](np.linspace(0.12, 1, len(LEVELS) - 1))
     return draw(*arguments, levels=LEVELS * values.max() * (1 + 1e-9), colors=colours)
+
+
+def _grid_contours(ax: Any, a: np.ndarray, b: np.ndarray, plane: np.ndarray) -> Any:
+    """Contours of values on a grid, which would look like polygons if drawn straight between its few nodes."""
+    b, plane = _between(b, plane.T)
+    a, plane = _between(a, plane.T)
+    return _contours(ax.contourf, (a, b, plane.T), plane)
+
+
+def _between(nodes: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """About 200 points among the nodes, and the rows there, by the cubic through the nearest four."""
+    count = len(nodes)
+    if not 4 <= count <= 100:
+        return nodes, rows
+    places = np.linspace(0, count - 1, 200 // count * (count - 1) + 1)
+    points, near = np.interp(places, range(count), nodes), (places.astype(int) - 1).clip(0, count - 4)[:, None]
+    near = near + np.arange(4)
+    offsets = (nodes[near] - points[:, None]) / np.ptp(nodes[near], axis=1, keepdims=True)
+    weights = np.linalg.inv(offsets[..., None] ** np.arange(4))[:, 0]
+    return points, np.einsum("pk,pkn->pn", weights, rows[near])
 
 
 def _zoom(ax: Any, wanted: np.ndarray, whole: np.ndarray) -> None:

@@ -130,6 +130,7 @@ class Report:
     def paths(self, paths: Paths, space: Space | None) -> None:
         """paths.csv, and a picture of some of them within the walls of a space."""
         self.table("paths", paths.table())
+        self.summary["paths"] = paths.summary()
         sketch = space.sketch(space.volumes[None]) if space and space.dimension == 2 and self._pictures else None
         self.picture("paths", lambda: paths.figure(sketch))
 

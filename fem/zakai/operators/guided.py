@@ -16,6 +16,7 @@ import numpy as np
 from zakai.descriptions.field import Values
 from zakai.descriptions.model import Diffusion
 from zakai.errors import InputError, Refusal
+from zakai.operators.corners import Corners
 from zakai.operators.race import Cloud, race
 from zakai.operators.walk import Walker
 
@@ -48,7 +49,8 @@ class Guide:
         self.model, self.walker, self.span, self.bias, self.slack, self.rng = model, walker, span, bias, slack, rng
         self._periods = walker.walls.period[: model.dimension, None]
         self._width = walker.widths.min()
-        self._substep, self._scouted, self._age = np.inf, 0.0, 0
+        self._corners = Corners(walker, bias) if walker.simplices is not None and model.dimension > 1 else None
+        self._substep, self._scouted, self._age, self._length = np.inf, 0.0, 0, 1.0
 
     def step(self, cloud: Cloud, leg: Leg, here: Height, there: Height, must: bool) -> tuple[Cloud, np.ndarray] | None:
         """The cloud after a leg, and a mask of the lost. Unless it `must`, None if two half steps would do better."""
@@ -109,7 +111,6 @@ class Guide:
             noise = self._noise(cloud, leg, done + share / 2, dt, sigma, draws)
         else:
             noise = sqrt(dt) * sigma[..., 0] @ draws
-        spread = dt * np.einsum("ipn,jpn->ijn", sigma, sigma)
         if self.model.drift.axes:
             drift = self._drift(cloud.points, leg, done + 1e-6 * share)
             places = self._beside(cloud, noise + dt * drift)
@@ -117,7 +118,9 @@ class Guide:
         else:
             drift = self._drift(cloud.points[:, :1], leg, done + share / 2)
         move = noise + dt * drift
-        moved = self.walker.move(*cloud, move, spread)
+        if self._corners:
+            return *self._corners.move(cloud, move, sqrt(dt) * sigma, self._length, self.rng), move
+        moved = self.walker.move(*cloud, move, dt * np.einsum("ipn,jpn->ijn", sigma, sigma))
         if (hit := moved.hit < np.inf).any():
             moved.points[:, hit], moved.cell[hit] = cloud.points[:, hit], cloud.cell[hit]
         return Cloud(moved.points, moved.cell), moved.survival, move
@@ -142,6 +145,9 @@ class Guide:
 
     def _substeps(self, cloud: Cloud, leg: Leg, tilt: np.ndarray) -> int:
         """How many substeps keep the bias small, going by scouts on this leg or on a recent one like it."""
+        if self._corners:
+            noise = leg.gap * np.square(self._sigma(cloud.points, leg, 0.5)).sum(1).mean()
+            self._length = 2 * sqrt(noise + cloud.points.var(1).mean()) or 1.0
         count, self._age = max(ceil(leg.gap / self._substep - 1e-6), 1), self._age + 1
         if 0.01 * self._scouted < leg.gap < 2 * self._scouted and self._age < 12 and leg.gap < self.span / 50:
             return count
@@ -159,7 +165,7 @@ class Guide:
             count = ceil(count * min(8, max(1.1 * sqrt(excess), 1.3)))
         raise Refusal(
             f"paths need over {MOST_SUBSTEPS:,} substeps from t = {leg.begin:.6g} to the next time, as the model is "
-            "that much faster; report more times, or loosen the tolerance"
+            "that much faster, or its coefficients jump in space; smooth them, report more times, or loosen the tolerance"
         )
 
     def _error(self, cloud: Cloud, leg: Leg, count: int, tilt: np.ndarray) -> float:

@@ -22,6 +22,13 @@ def whole(space: Any, values: np.ndarray) -> np.ndarray:
     return values if space.comm.size == 1 else np.concatenate(space.comm.allgather(values), axis=-1)
 
 
+def cell_nodes(space: Any) -> np.ndarray:
+    """The nodes of every cell of a mesh's space, in the order of its `Cells`, as places in `whole` values. Collective."""
+    numbers = space.functionspace.dofmap.index_map.local_to_global(space.dofs.ravel()).reshape(space.dofs.shape)
+    rows = whole(space, np.asarray(space.mesh.topology.original_cell_index[: len(numbers)]))
+    return np.ascontiguousarray(whole(space, numbers.T).T[np.argsort(rows)])
+
+
 def interpolant(model: Diffusion, layout: Layout, space: Any) -> OnGrid | OnMesh:
     """What evaluates the functions of a layout's space. Collective."""
     return OnGrid(model, space) if isinstance(space, Grid) else OnMesh(model, layout.cells, space)  # type: ignore[attr-defined]
@@ -47,9 +54,7 @@ class OnMesh:
 
     def __init__(self, model: Diffusion, cells: Any, space: Any) -> None:
         self.walker, d, degree = Walker(cells, model.boundary), space.dimension, space.degree
-        numbers = space.functionspace.dofmap.index_map.local_to_global(space.dofs.ravel()).reshape(space.dofs.shape)
-        rows = whole(space, np.asarray(space.mesh.topology.original_cell_index[: len(numbers)]))
-        self._dofs = np.ascontiguousarray(whole(space, numbers.T).T[np.argsort(rows)])
+        self._dofs = cell_nodes(space)
         simplex = cells.kind not in ("quadrilateral", "hexahedron")
         powers = np.array([p for p in product(range(degree + 1), repeat=d) if not simplex or sum(p) <= degree])
         self._powers, self._centre = np.pad(powers, [(0, 0), (0, 3 - d)]), space.element.points.mean(0)

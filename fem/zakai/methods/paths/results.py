@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from zakai.errors import InputError
 
 if TYPE_CHECKING:
     from zakai.operators.space import Sketch
+    from zakai.operators.walk import Walker
 
 MOST_NUMBERS = 100_000_000  # in the states of all paths
 SHOWN = 30  # paths in a picture
@@ -24,16 +26,39 @@ class Paths:
     """Independent paths at `times`, the same on every rank.
 
     `states` has the shape (count, times, d), and holds indices on a chain. After the last datum a wall may absorb a
-    path, which is NaN from then on.
+    path, which is NaN from then on. `bias` is what the draws aimed to stay within, in standard deviations, and
+    `replaced` counts paths that reached a dead end and became copies of others up to there.
     """
 
     times: np.ndarray
     states: np.ndarray
     clock: Clock = field(default_factory=Clock)
     model: Any = None
+    walker: Walker | None = None
+    bias: float = 0.0
+    replaced: int = 0
 
     def __len__(self) -> int:
         return len(self.states)
+
+    def estimate(self, function: Callable[[np.ndarray], Any] = np.asarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean of a function of `states` that has a row a path, and its standard error. NaN values are left out."""
+        values = np.ma.masked_invalid(np.asarray(function(self.states), float))
+        if values.shape[:1] != (len(self),):
+            raise InputError(f"estimate: expected a row for each of {len(self)} paths, got the shape {values.shape}")
+        error = values.std(0, ddof=1) / np.sqrt(values.count(0))
+        return np.ma.filled(values.mean(0), np.nan)[()], np.ma.filled(error, np.nan)[()]
+
+    def line(self, index: int) -> np.ndarray:
+        """One path's points (n, d) to draw, with detours round any wall that lies between two of them."""
+        from zakai.operators.routes import route
+
+        points = self.states[index][~np.isnan(self.states[index, :, 0])]
+        return route(self.walker, points) if self.walker and len(points) else points
+
+    def summary(self) -> dict[str, Any]:
+        """The standard error of a mean over the paths, and their bias, are in standard deviations."""
+        return {"count": len(self), "standard_error": len(self) ** -0.5, "bias": self.bias, "replaced": self.replaced}
 
     def table(self) -> dict[str, np.ndarray]:
         """The columns `path`, `t`, `x` and so on, path by path."""
@@ -65,7 +90,7 @@ class Paths:
             if index == 0:
                 style = {"color": plots.ORANGE, "linewidth": 1.0, "zorder": 3}
             if axis is None and len(names) == 2:
-                ax.plot(*path.T, **style)
+                ax.plot(*(path if self.walker is None else self.line(index)).T, **style)
             else:
                 joints = "steps-post" if self.states.dtype.kind == "i" else "default"
                 series = path[:, names.index(axis or "x")]
@@ -85,8 +110,7 @@ class Paths:
             page = plots.figure(6.4, 5.6)
             axes = [self.plot(page.add_axes((0.12, 0.1, 0.85, 0.84)))]
             if sketch is not None and sketch.axes is None:
-                axes[0].plot(*maps.walls(sketch).T, color="0.2", linewidth=0.8)
-                axes[0].set_aspect("equal", "datalim")
+                maps.enclose(axes[0], sketch, np.concatenate([line.get_xydata() for line in axes[0].lines]))
         else:
             page = plots.figure(7.5, 2.2 + 1.2 * d)
             axes = [self.plot(ax, name) for ax, name in zip(plots.stack(page, d, 0.85, 7.3, 0.55, 1.8 + 1.2 * d), AXES)]

@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 
 from zakai.descriptions.model import Diffusion, Point
-from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
-from zakai.methods.moments import Moments
-from zakai.methods.paths.results import Paths, check_request
-from zakai.methods.results import Law
+from zakai.methods.paths.results import Paths
 from zakai.methods.paths.stops import Scaled, Stops
+from zakai.methods.results import Law
 from zakai.operators.draws import draw_prior
 from zakai.operators.guided import Guide, Height, Leg, unwrapped
 from zakai.operators.interpolant import interpolant, whole
@@ -27,9 +25,7 @@ from zakai.operators.layout import Layout
 from zakai.operators.race import Cloud
 from zakai.operators.space import Space, constants
 from zakai.parallel import on_root
-from zakai.sweeps.problem import Problem
 from zakai.sweeps.progress import progress
-from zakai.sweeps.resolution import Resolution
 
 ATTEMPTS = 3
 HALVINGS = 9  # of one step
@@ -37,21 +33,8 @@ ROWS = 4_000_000  # numbers in the rows of a chain's transition matrix that are 
 logger = logging.getLogger("zakai")
 
 
-def sample_paths(problem: Problem, resolution: Resolution, solver: Solver, count: int, seed: int = 0) -> Paths:
-    """`count` independent paths at the problem's reported times, from sweeps at a converged resolution. Collective."""
-    check_request(count, seed, len(problem.reported) * problem.model.dimension)
-    sweep = resolution.sweep(problem, solver)
-    stops, moments = Stops(sweep), Moments(sweep)
-    for _ in sweep.forward(keep=True):
-        pass
-    for block in sweep.backward():
-        stops.add(block)
-        moments.add(block)
-    return follow(stops, resolution.layout, moments.law(), count, seed)
-
-
 def follow(stops: Stops, layout: Layout, law: Law, count: int, seed: int) -> Paths:
-    """The same, from the stops of a backward sweep and the `law` that it found. Collective."""
+    """`count` independent paths at the reported times, from a backward sweep's stops and its `law`. Collective."""
     sweep, problem = stops.sweep, stops.sweep.problem
     clock, tolerance = problem.observations.clock, sweep.solver.tolerance
     if not isinstance(problem.model, Diffusion):
@@ -67,7 +50,8 @@ def follow(stops: Stops, layout: Layout, law: Law, count: int, seed: int) -> Pat
         misses = _misses(states, law, evaluate.walker.walls.period[: states.shape[2]])
         logger.info("paths: %d steps, %d lost, off by %.2g", walk.steps, lost, misses.max())
         if misses.max() <= bias + tolerance and lost <= _spare(bias, count, walk.steps):
-            return Paths(problem.reported, states, clock, problem.model)
+            walker = evaluate.walker if evaluate.walker.simplices else None
+            return Paths(problem.reported, states, clock, problem.model, walker, bias, lost)
     cause = f"{lost} of them reach a dead end"
     if misses.max() > bias + tolerance:
         cause = f"at {clock.name(law.times[misses.argmax()])} they miss the law by {misses.max():.2g} deviations"
@@ -76,7 +60,7 @@ def follow(stops: Stops, layout: Layout, law: Law, count: int, seed: int) -> Pat
 
 def aim(tolerance: float, count: int) -> float:
     """The bias to aim at, in standard deviations: below what the tolerance or the sample's own error would hide."""
-    return min(max(tolerance, 0.5 / sqrt(count)), 0.03)
+    return min(max(tolerance, 0.5 / sqrt(count)), max(min(tolerance / 2, 0.1), 0.03))
 
 
 def _spare(bias: float, count: int, steps: int) -> float:

@@ -31,7 +31,7 @@ class Stops(Gatherer):
         self._room, self._stride = sweep.solver.memory * 2.5e8, isqrt(len(firsts))
         self._kept: dict[int, tuple[np.ndarray, np.ndarray | None, float]] = {}
         self._recent: dict[int, Scaled] = {}
-        self._nodes: np.ndarray | None = None
+        self._windows: dict[bytes, np.ndarray] = {}
 
     def events(self, stop: int) -> np.ndarray:
         return np.arange(*self._firsts[stop : stop + 2])
@@ -40,21 +40,26 @@ class Stops(Gatherer):
         assert block.future is not None and block.log_future is not None
         comm, events = self.sweep.space.comm, block.events
         low, high = np.searchsorted(self._firsts[1:] - 1, [events.start, events.stop])
-        nodes = self.sweep.flow.covered(range(events.start, min(events.stop + 1, len(self.sweep.timeline))))
-        if nodes is None or self._nodes is None or not np.array_equal(nodes, self._nodes):
-            self._nodes = nodes  # stops on one window share its list
-            self._room -= 0 if nodes is None else nodes.nbytes
+        nodes = self._listed(self.sweep.flow.covered(range(events.start, min(events.stop + 1, self._firsts[-1]))))
         for stop in range(low, min(high, self.last)):
             if self._room > 0 or stop % self._stride == 0:
                 row = self._firsts[stop + 1] - 1 - events.start
-                part = slice(None) if nodes is None else nodes
-                mass = abs(total(comm, block.law[row, part].sum())) or 1.0
-                values = block.future[row, part] / mass
+                mass = abs(total(comm, block.law[row].sum())) or 1.0
+                values = block.future[row][slice(None) if nodes is None else nodes] / mass
                 if nodes is not None:
                     values = values.clip(-1e38, 1e38).astype(np.float32)
-                self._kept[stop] = values, self._nodes, block.log_future[row] + log(mass)
+                self._kept[stop] = values, nodes, block.log_future[row] + log(mass)
                 self._room -= values.nbytes
         self._room = -largest(comm, -self._room)
+
+    def _listed(self, mask: np.ndarray | None) -> np.ndarray | None:
+        """The nodes of a mask, in a list that the stops on one window share."""
+        if mask is None:
+            return None
+        if (key := np.packbits(mask).tobytes()) not in self._windows:
+            self._windows[key] = np.flatnonzero(mask).astype(np.int32)
+            self._room -= self._windows[key].nbytes + len(key)
+        return self._windows[key]
 
     def future(self, stop: int) -> Scaled:
         """q after the stop's weights, at this rank's nodes."""

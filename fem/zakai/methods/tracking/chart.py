@@ -20,10 +20,10 @@ LAND, WATER, SHORE, GREEN = "#e6dfcf", "#f7fbfe", "#6b6558", "#2e7d57"
 def figure(track: Track, ranges: Sequence[Any]) -> Any:
     """A page 7 inches wide, at 300 dots an inch."""
     low, high = _frame(track, ranges)
-    tall = float(np.clip(6.1 * (high - low)[1] / (high - low)[0], 3, 7))
+    tall = float(np.clip(5.9 * (high - low)[1] / (high - low)[0], 3, 7))
     page = plots.figure(7, tall + 0.95)
     page.set_dpi(300)
-    draw(page.add_axes((0.105, 0.75 / (tall + 0.95), 6.1 / 7, tall / (tall + 0.95))), track, ranges)
+    draw(page.add_axes((0.105, 0.75 / (tall + 0.95), 5.9 / 7, tall / (tall + 0.95))), track, ranges)
     return page
 
 
@@ -42,15 +42,19 @@ def draw(ax: Any, track: Track, ranges: Sequence[Any]) -> None:
     for level, region, shade in zip(track.levels[::-1], ranges[::-1], np.linspace(0.25, 0.6, len(ranges))):
         _fill(ax, region, facecolor=colormaps["Blues"](shade), linewidth=0, label=f"{100 * level:g}% of the time")
     _fill(ax, water, fill=False, edgecolor=SHORE, linewidth=0.5)
-    for index, area in enumerate(track.areas.values()):
-        _fill(ax, area, fill=False, edgecolor=GREEN, linewidth=0.9, linestyle="--", label="_" * index + "areas")
-    few, mode = len(track.fixes) < 400, (track.law.columns["mode_x"], track.law.columns["mode_y"])
+    for name, area in track.areas.items():
+        _fill(ax, area, fill=False, edgecolor=GREEN, linewidth=0.9, linestyle="--")
+        if (seen := shapely.clip_by_rect(area, *(low + half / 10), *(high - half / 10))).area:
+            x, y = shapely.get_coordinates(seen).T
+            corner = (x - y).argmin()
+            style = {"color": GREEN, "fontsize": 8, "va": "top", "parse_math": False}
+            ax.annotate(name, (x[corner], y[corner]), (4, -4), textcoords="offset points", **style)
+    few, mode = len(track.fixes) < 400, track.mode.T
     if len(track.fixes):
         ax.plot(*track.fixes.T, ".", color="0.2", markersize=3 if few else 1.6, markeredgewidth=0, label="fixes")
     ax.plot(*mode, color=plots.ORANGE, linewidth=0.9 if few else 0.4, label="mode")
     for row, marker, label in (0, "o", "start"), (-1, "s", "end"):
-        style = {"color": plots.ORANGE, "markersize": 5, "markeredgecolor": "white", "markeredgewidth": 0.6}
-        ax.plot(mode[0][row], mode[1][row], marker, label=label, **style)
+        ax.plot(*mode[:, row], marker, color=plots.ORANGE, markersize=5, mec="white", mew=0.6, label=label)
     _graticule(ax, track.coast, low, high)
     _scale(ax, low, high)
     tight = {"handlelength": 1.3, "handletextpad": 0.5, "columnspacing": 1.1, "fontsize": 8, "frameon": False}
@@ -60,9 +64,10 @@ def draw(ax: Any, track: Track, ranges: Sequence[Any]) -> None:
 def _frame(track: Track, ranges: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The corners of a view of the track. Wild fixes may lie beyond it."""
     law = track.law
-    points = np.vstack([law.mean - 2 * law.sd, law.mean + 2 * law.sd, shapely.get_coordinates(ranges)])
-    margin = 0.12 * np.ptp(points, axis=0).max() + 1e-3
-    return points.min(0) - margin, points.max(0) + margin
+    points = np.vstack([law.mean - 2 * law.sd, law.mean + 2 * law.sd, track.mode, shapely.get_coordinates(ranges)])
+    low, high = np.nanmin(points, 0), np.nanmax(points, 0)
+    margin = 0.12 * (high - low).max() + 1e-3
+    return low - margin, high + margin
 
 
 def _fill(ax: Any, shape: Any, **style: Any) -> None:

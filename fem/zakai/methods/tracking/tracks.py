@@ -14,8 +14,9 @@ import shapely
 from shapely.affinity import translate
 
 from zakai.descriptions.field import numbers
-from zakai.descriptions.geography import flatten, read_water
 from zakai.errors import InputError
+from zakai.methods.tracking.regions import Regions
+from zakai.operators.routes import route
 from zakai.parallel import on_root
 
 if TYPE_CHECKING:
@@ -24,20 +25,9 @@ if TYPE_CHECKING:
     from zakai.methods.report import Report
     from zakai.methods.results import Law
     from zakai.operators.space import Sketch
+    from zakai.operators.walk import Walker
 
-LEVELS = (0.5, 0.95)
 LINES = 100  # sampled paths in the GeoJSON
-
-
-def as_areas(coast: Coast, areas: Mapping[str, Any]) -> dict[str, Any]:
-    """Polygons in degrees, from GeoJSON or Shapely, on a coast's map."""
-    found = {}
-    for name, source in areas.items():
-        try:
-            found[name] = flatten(read_water(source), coast.plane)
-        except InputError as error:
-            raise InputError(f"areas: {name}: {error}") from None
-    return found
 
 
 def as_levels(levels: Any) -> list[float]:
@@ -49,10 +39,10 @@ def as_levels(levels: Any) -> list[float]:
 
 @dataclass(frozen=True, eq=False)
 class Track:
-    """The smoother's `law` on a `coast`. `spent` holds this rank's weights of the time spent, `duration` in all.
+    """The smoother's `law` on a `coast`. `spent` is the time spent per km² at this rank's nodes, `duration` in all.
 
     `time_inside` is the expected time in each of the `areas`. Times are in the data's unit, and shapes in kilometres
-    on the coast's map. `fixes` (n, 2) and `paths` join the map.
+    on the coast's map. `fixes` (n, 2) join the map, and `paths` the GeoJSON.
     """
 
     coast: Coast
@@ -64,11 +54,18 @@ class Track:
     levels: Sequence[float]
     fixes: np.ndarray
     paths: Paths | None
+    walker: Walker
+    contours: Regions
+
+    @cached_property
+    def mode(self) -> np.ndarray:
+        """The line (n, 2) through the modes, with detours round land, and a row of NaN between separate waters."""
+        return route(self.walker, np.c_[self.law.columns["mode_x"], self.law.columns["mode_y"]])
 
     def time_spent(self) -> Any:
         """The expected time spent per km², as a `dolfinx.fem.Function`. Collective."""
         assert self.law.space
-        return self.law.space.function(self.law.space.density(self.spent))
+        return self.law.space.function(self.spent)
 
     def region(self, level: float = 0.95, time: Any = None) -> Any:
         """The smallest Shapely shape in degrees that holds a share of the time, or of the law at a kept time. Collective."""
@@ -76,7 +73,7 @@ class Track:
         (level,), sketch = as_levels(level), self._sketch
         if time is not None:
             sketch = self.law.sketch([self.law.kept_row(time)])
-        return on_root(self.law.space.comm, lambda: self.degrees(regions(sketch, sketch.values[0], [level])[0]))  # type: ignore[arg-type,union-attr]
+        return on_root(self.law.space.comm, lambda: self.degrees(self.contours(sketch.values[0], [level])[0]))  # type: ignore[union-attr]
 
     def degrees(self, shape: Any) -> Any:
         """A shape of the map in longitude and latitude, split at the date line."""
@@ -120,7 +117,7 @@ class Track:
         report.write("track.geojson", lambda path: self._dump(path, self._lines()))
         report.write("regions.geojson", lambda path: self._dump(path, self._regions(kept)))
         if self.duration:
-            table = {}
+            table: dict[str, np.ndarray] = {}
             if sketch is not None:
                 seen = sketch.values[0] > 1e-6 * sketch.values.max()
                 table = dict(zip(("x", "y", "time_per_km2"), np.vstack([sketch.points.T, sketch.values])[:, seen]))
@@ -135,26 +132,25 @@ class Track:
     @cached_property
     def _sketch(self) -> Sketch | None:
         assert self.law.space
-        return self.law.space.sketch(self.law.space.density(self.spent[None]))
+        return self.law.space.sketch(self.spent[None])
 
     @cached_property
     def _ranges(self) -> list[Any]:
         assert self._sketch is not None
-        return regions(self._sketch, self._sketch.values[0], self.levels)
+        return self.contours(self._sketch.values[0], self.levels)
 
     def _lines(self) -> list[tuple[Any, dict[str, Any]]]:
-        law = self.law
-        series = [(law.mean, {"kind": "mean"}), (np.c_[law.columns["mode_x"], law.columns["mode_y"]], {"kind": "mode"})]
-        for index, path in enumerate(self.paths.states[:LINES] if self.paths else ()):
-            series.append((path[~np.isnan(path[:, 0])], {"kind": "path", "path": index}))
+        series: list[Any] = [(self.law.mean, {"kind": "mean"}), (self.mode, {"kind": "mode"})]
+        if self.paths:
+            series += [(self.paths.line(i), {"kind": "path", "path": i}) for i in range(min(len(self.paths), LINES))]
         ends = {"start": self._stamp(0), "end": self._stamp(-1)}
-        return [(shapely.linestrings(x) if len(x) > 1 else shapely.points(x[0]), keys | ends) for x, keys in series]
+        return [(_line(points), keys | ends) for points, keys in series if len(points)]
 
     def _regions(self, kept: Sketch | None) -> list[tuple[Any, dict[str, Any]]]:
         found: list[tuple[Any, Any]] = [({"kind": "time_spent"}, self._ranges)] if self.duration else []
         for row, values in zip(self.law.rows, kept.values) if kept else ():
             if self.law.sd[row].any():
-                found.append(({"kind": "position", "t": self._stamp(row)}, regions(kept, values, self.levels)))  # type: ignore[arg-type]
+                found.append(({"kind": "position", "t": self._stamp(row)}, self.contours(values, self.levels)))
         return [
             (shape, keys | {"level": level, "area_km2": shape.area})
             for keys, shapes in found
@@ -178,31 +174,8 @@ class Track:
         return f"<Track at {len(self.law.times)} times; time inside: {dict(self.time_inside)}>"
 
 
-def regions(sketch: Sketch, density: np.ndarray, levels: Sequence[float]) -> list[Any]:
-    """For each level, the shape in which a density, linear on the sketch's triangles, is highest and has that share."""
-    from matplotlib.figure import Figure
-    from scipy.optimize import brentq
-
-    peak = density.max()
-    if not peak > 0:
-        return [shapely.MultiPolygon() for _ in levels]
-    cells = sketch.cells[(density > 1e-4 * (1 - max(levels)) * peak)[sketch.cells].any(1)]
-    corners, (low, middle, high) = sketch.points[cells], np.sort(density[cells].clip(0) / peak).T
-    sizes = abs(np.linalg.det(corners[:, 1:] - corners[:, :1]))
-
-    def above(c: float) -> float:
-        """The mass where the density is over c: a corner of a triangle, or all but a corner."""
-        with np.errstate(all="ignore"):
-            tip = (high - c) ** 2 / ((high - low) * (high - middle)) * (high + 2 * c)
-            rest = low + middle + high - (c - low) ** 2 / ((high - low) * (middle - low)) * (low + 2 * c)
-        return sizes @ np.select([c >= high, c > middle, c > low], [0, tip, rest], low + middle + high)
-
-    used, cells = np.unique(cells, return_inverse=True)
-    ax, mass, found = Figure().add_axes((0, 0, 1, 1)), above(0), []
-    for level in levels:
-        height = brentq(lambda c, level=level: above(c) - level * mass, 0, 1, rtol=1e-4)
-        filled = ax.tricontourf(*sketch.points[used].T, cells.reshape(-1, 3), density[used] / peak, levels=[height, 2])
-        rings = [shapely.linearrings(ring) for ring in filled.get_paths()[0].to_polygons() if len(ring) > 3]
-        shape = shapely.build_area(shapely.node(shapely.multilinestrings(rings))) if rings else shapely.MultiPolygon()
-        found.append(shape)
-    return found
+def _line(points: np.ndarray) -> Any:
+    """A line that breaks at rows of NaN. A lone point is a line of no length."""
+    parts = [part[~np.isnan(part[:, 0])] for part in np.split(points, np.flatnonzero(np.isnan(points[:, 0])))]
+    lines = [shapely.linestrings(part if len(part) > 1 else part[[0, 0]]) for part in parts]
+    return lines[0] if len(lines) == 1 else shapely.multilinestrings(lines)

@@ -1,0 +1,114 @@
+"""The mode of a law on a plane mesh. Unlike the mean, it cannot fall on land."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import basix
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from zakai.descriptions.model import Point
+from zakai.methods.gatherers import Gatherer
+from zakai.operators.interpolant import cell_nodes, whole
+from zakai.parallel import largest, total
+from zakai.sweeps.block import Block
+from zakai.sweeps.sweep import Sweep
+
+NEAR = 0.7  # of the highest, the lumped densities around which the true one is solved for
+LATTICE = 24  # the mode is sought among points that divide each edge of a cell so often
+
+
+class Modes(Gatherer):
+    """The highest point of the density at each reported time, as `points` of shape (times, 2).
+
+    The density M⁻¹w is solved for only near the peaks of the lumped one, which gives it on the rim: the error of that
+    decays fast inward.
+    """
+
+    SAVED = ("points",)
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(sweep)
+        space: Any = sweep.space
+        self.points = np.zeros((len(sweep.timeline.reports), 2))
+        mass = sparse.csr_array(sparse.vstack(space.comm.allgather(space.mass.rows)))
+        self._mass, self._first = (mass.indptr, mass.indices, mass.data), space.mass.first
+        self._dofs, self._nodes = cell_nodes(space), whole(space, space.nodes)
+        cells = np.repeat(np.arange(len(self._dofs)), self._dofs.shape[1])
+        self._cells = sparse.csr_array((np.ones(len(cells)), (self._dofs.ravel(), cells)))
+        lattice = basix.create_lattice(space.element.cell_type, LATTICE, basix.LatticeType.equispaced, True)
+        self._basis = space.element.tabulate(0, lattice)[0, ..., 0].T.copy()
+        self._diagonal, self._density, self._marks = mass.diagonal(), np.zeros(space.size), np.zeros(space.size, bool)
+        volumes = whole(space, space.volumes)  # some, as at the vertices of quadratics, are no guide
+        self._lumping = 1 / np.where(volumes > 0.3 * self._diagonal, volumes, np.inf)
+
+    def add(self, block: Block) -> None:
+        problem = self.sweep.problem
+        for row, local in zip(*self.reported(block)):
+            start = isinstance(problem.model.prior, Point) and problem.reported[row] == problem.start
+            self.points[row] = problem.model.prior.at if start else self._mode(block, local)  # type: ignore[union-attr]
+
+    def _mode(self, block: Block, row: int) -> np.ndarray:
+        comm, first, count, cells = self.space.comm, self._first, len(self.space.alive), self._cells
+        lumped = block.law[row] * self._lumping[first : first + count]
+        peak = largest(comm, lumped.max(initial=0))
+        if not 0 < peak < np.inf:  # the run has failed, and will not be reported
+            return np.zeros(2)
+        core = whole(self.space, first + np.flatnonzero(lumped >= NEAR * peak))
+        nodes, ends = _rings(*self._mass[:2], self._marks, core, 3)
+        mine, known = np.flatnonzero((nodes >= first) & (nodes < first + count)), np.zeros((2, len(nodes)))
+        own = nodes[mine] - first
+        known[:, mine] = block.ahead[row, own], block.weight[row, own]
+        known[1, mine] *= 1 if block.future is None else block.future[row, own]
+        ahead, factor = total(comm, known)
+        self._density[nodes] = ahead * self._lumping[nodes]
+        _relax(*self._mass, self._diagonal, nodes[: ends[2]], ahead, factor, self._density)
+        self._density[nodes] *= factor
+        top = nodes[self._density[nodes[: ends[1]]].argmax()]
+        dofs = self._dofs[cells.indices[cells.indptr[top] : cells.indptr[top + 1]]]
+        cell, point = divmod(int((self._density[dofs] @ self._basis).argmax()), self._basis.shape[1])
+        return self._nodes[:, dofs[cell]] @ self._basis[:, point]
+
+
+@njit(cache=True)
+def _rings(
+    starts: np.ndarray, columns: np.ndarray, marks: np.ndarray, core: np.ndarray, count: int
+) -> tuple[np.ndarray, list[int]]:
+    """The core's nodes, then rings of neighbours around them; and where each ends. `marks` is false throughout."""
+    nodes, ends = np.empty(len(marks), np.int64), [0, len(core)]
+    nodes[: len(core)], marks[core], found = core, True, len(core)
+    for _ in range(count):
+        for i in nodes[ends[-2] : ends[-1]]:
+            for j in columns[starts[i] : starts[i + 1]]:
+                if not marks[j]:
+                    marks[j], nodes[found] = True, j
+                    found += 1
+        ends.append(found)
+    marks[nodes[:found]] = False
+    return nodes[:found], ends[1:]
+
+
+@njit(cache=True)
+def _relax(
+    starts: np.ndarray,
+    columns: np.ndarray,
+    entries: np.ndarray,
+    diagonal: np.ndarray,
+    nodes: np.ndarray,
+    weights: np.ndarray,
+    factor: np.ndarray,
+    density: np.ndarray,
+) -> None:
+    """Gauss–Seidel sweeps on M·density = weights at some nodes, until its product with a factor settles."""
+    for _ in range(40):
+        change, peak = 0.0, 0.0
+        for n, i in enumerate(nodes):
+            rest = weights[n]
+            for k in range(starts[i], starts[i + 1]):
+                rest -= entries[k] * density[columns[k]]
+            density[i] += rest / diagonal[i]
+            change, peak = max(change, abs(rest / diagonal[i] * factor[n])), max(peak, density[i] * factor[n])
+        if change < 5e-4 * peak:
+            break
