@@ -13,8 +13,10 @@ CASES = {
     + SENSOR.format(0.07),
     "grid": '[domain]\nbox = [[-9, 9], [-7, 7]]\n[model]\ndrift = ["y - x/2", "-x - y"]\nsigma = [0.4, 0.5]\n'
     'prior = "exp(-3*(x**2 + y**2))"\n' + SENSOR.format(0.5) + "[solver]\ncells = [30, 24]\ndegree = 4\n",
-    "mesh": '[domain]\npolygon = [[-2, -1], [2, -1], [2, 0.4], [-1, 1.5]]\n[model]\ndrift = ["y/4", "-x/3"]\nsigma = 0.6\n'
-    'boundary = "absorbing"\nprior = "exp(-x**2)"\n' + SENSOR.format(0.5) + "[solver]\ncells = 900\ndegree = 2\n",
+    "mesh": '[domain]\npolygon = [[-2, -1], [2, -1], [2, 0.4], [-1, 1.5]]\n[model]\ndrift = ["y/4", "-x/3"]\n'
+    'sigma = 0.6\nboundary = "absorbing"\nprior = "exp(-x**2)"\n'
+    + SENSOR.format(0.5)
+    + "[solver]\ncells = 900\ndegree = 2\n",
     "chain": '[model]\nrates = "rates.mtx"\nprior = "exp(-(x - 20000)**2/50)"\n'
     + SENSOR.format(0.5).replace('["x"]', '["(x - 20000)/10"]'),
     "switch": "[model]\nrates = [[-1, 1], [2, -2]]\n" + SENSOR.format(0.5),
@@ -34,12 +36,13 @@ def write_case(folder, kind, rows=24):
 
 
 def main(number, sweep, block, *arguments):
-    """The last rank gets signal `number` in a block of the reported run's sweep. Rank 0 lists the blocks it works on."""
+    """The last rank gets signal `number` in a block of the reported run's sweep. Rank 0 lists its blocks."""
     from mpi4py import MPI
 
     from zakai.command.main import main
     from zakai.methods.moments import Moments
-    from zakai.sweeps import checkpoint, sweep as sweeps
+    from zakai.sweeps import checkpoint
+    from zakai.sweeps import sweep as sweeps
 
     checkpoint.SHARE, checkpoint.POLL, sweeps.BLOCK = np.inf, 0, 2**14
     add, comm, seen = Moments.add, MPI.COMM_WORLD, []

@@ -63,6 +63,22 @@ def test_time_counts_from_the_first_date_or_from_start(case):
     assert (built.model.start, built.observations.times.tolist(), built.requests["times"]) == (0, [12, 41], [60])
 
 
+@pytest.mark.parametrize(
+    ("keys", "cells"),
+    [
+        ({"epoch": "excel"}, ["45322,5", "45323,0416666667"]),
+        ({"epoch": "excel-1904"}, ["43860,5", "43861,0416666667"]),
+        ({"epoch": "excel", "time_zone": "Europe/Oslo"}, ["45322,5416666667", "45323,0833333333"]),
+        ({"epoch": "unix", "time_zone": "Europe/Oslo"}, ["1706702400", "1706749200"]),
+    ],
+)
+def test_dates_saved_as_numbers(case, keys, cells):
+    keys = {f"observations.{key}": value for key, value in (keys | {"time_unit": "hour"}).items()}
+    data = case(keys, "t;value\n" + "".join(f"{cell};1\n" for cell in cells)).observations
+    assert data.times.tolist() == [0, 13] and data.clock.origin == np.datetime64("2024-01-31T12:00")
+    assert data.clock.zoned == ("observations.time_zone" in keys)
+
+
 def test_rates_from_a_file(case):
     rates = np.array([[-1, 1, 0], [0, -2.5, 2.5], [3, 0, -3]])
     io.mmwrite(case().file("rates.mtx"), sparse.coo_array(rates))
@@ -94,7 +110,10 @@ def test_rates_from_a_file(case):
         ("version=1", "t,value\n1,2\n,3\n", "line 3, column 't': an empty cell is not a time"),
         ("version=1", DATED, "time_unit"),
         ("observations.time_unit=day", "t,value\n20240131,1\n", "may be a date"),
-        ("observations.time_unit=hour", "t,value\n45293.5,1\n", "spreadsheet's day number"),
+        ("observations.time_unit=hour", "t,value\n45293.5,1\n", "spreadsheet's day number.*epoch"),
+        ("observations.epoch=exel", DATA, "did you mean 'excel'"),
+        ("observations.epoch=excel", "t,value\n45293.5,1\n60,2\n", "line 3, column 't'.*out of the range"),
+        ("observations.epoch=unix", "t,value\n1706702400000,1\n", "out of the range of unix"),
     ],
 )
 def test_faults_are_named(case, setting, data, message):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ranks import on_ranks
 from scipy import sparse, special, stats
 
 import zakai
+from ranks import on_ranks
 from zakai.sweeps.chains import ChainSweep, WideSweep
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.problem import Problem

@@ -1,17 +1,16 @@
 """Jobs that are killed, and resumed."""
 
 import json
-import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import jobs
 import numpy as np
 import pytest
 
+import jobs
 import zakai
 from zakai.methods.moments import Moments
 from zakai.sweeps import checkpoint, sweep

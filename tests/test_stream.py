@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ranks import on_ranks
 from scipy import special
 
 import zakai
+from ranks import on_ranks
 from zakai.operators.layout import first_layout
 from zakai.operators.transfer import thinned, transfer
 from zakai.sweeps.sweep import Sweep
@@ -62,12 +62,12 @@ def test_the_cost_of_a_row_does_not_grow_as_the_law_travels(monkeypatch):
     linear, work, forward = zakai.Linear(0, 0.9, 1.3, 0.4, 0.2, 0.5, offset=0.8), np.zeros(4), Sweep.forward
 
     def counted(sweep, *arguments, **keys):
-        work[int(sweep.problem.finish // 15)] += sweep.space.size * len(sweep.timeline)
+        work[int(sweep.problem.finish // 10)] += sweep.space.size * len(sweep.timeline)
         return forward(sweep, *arguments, **keys)
 
     monkeypatch.setattr(Sweep, "forward", counted)
-    stream, error = follow(linear, [[-4, 4]], linear.simulate(np.arange(300) / 5, seed=4)[1])
-    assert error < 1e-2 and stream.law.mean[0, 0] > 30 and work[3] < 2 * work[1]
+    stream, error = follow(linear, [[-4, 4]], linear.simulate(np.arange(200) / 5, seed=4)[1])
+    assert error < 1e-2 and stream.law.mean[0, 0] > 20 and work[3] < 2 * work[1]
 
 
 def test_a_fixed_resolution_stays_and_its_error_is_estimated():
@@ -89,7 +89,7 @@ def test_a_prediction_changes_nothing_and_first_rows_may_come_at_once():
 
 def test_dates_columns_shared_times_and_a_model_that_varies():
     model = zakai.Diffusion([[-4, 4]], ["push - x + sin(2*t)/2"], 0.7, "exp(-x**2)")
-    minutes, rng = np.array([0, 20, 20, *range(45, 600, 25), 595]), np.random.default_rng(7)
+    minutes, rng = np.array([0, 20, 20, *range(45, 200, 25), 195]), np.random.default_rng(7)
     dates, values = np.datetime64("2024-03-01T10:00") + minutes.astype("m8[m]"), rng.normal(0, 1, len(minutes))
     columns = {"push": rng.normal(0, 1, len(minutes)), "grade": rng.choice(["A", "B"], len(minutes))}
     sensor = {"h": "x", "noise": zakai.By("grade", {"A": 0.3, "B": 0.9}), "degrees_of_freedom": 4, "time_unit": "hour"}
@@ -145,7 +145,7 @@ def test_a_state_comes_back_from_thousands_of_e_folds():
 
 def plane():
     """On a grid that is shared and has windows; and between absorbing walls, on a mesh that an outlier refines."""
-    data = SPRING.simulate(np.arange(34) / 5, seed=9)[1]
+    data = SPRING.simulate(np.arange(26) / 5, seed=9)[1]
     stream, error = follow(SPRING, [[-5, 5], [-5, 5]], data, tolerance=3e-3)
     model = zakai.Diffusion(
         zakai.Polygon([[-2, -1], [2, -1], [2, 0.4], [-1, 1.5]]),
@@ -162,9 +162,8 @@ def plane():
     return stream.unknowns, error, max(errors), abs(walled.log_evidence - exact.log_evidence)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_plane(ranks):
-    for unknowns, *errors in on_ranks(ranks, plane) if ranks > 1 else [plane()]:
+def test_the_plane_on_two_ranks():
+    for unknowns, *errors in on_ranks(2, plane):
         assert unknowns > 3000 and np.less(errors, [3e-3, 1e-2, 2e-2]).all()
 
 

@@ -136,3 +136,10 @@ def test_any_text_is_read_or_refused(read, pieces):
         assert "data.csv" in str(error)
     else:
         assert len({len(column) for column in table.values()}) == 1
+
+
+def test_an_epoch_is_for_the_first_column(tmp_path):
+    (tmp_path / "days.csv").write_text("level,day\n45000,45322.25\n2,\n")
+    found = read_table(tmp_path / "days.csv", ["day", "level"], epoch="excel")
+    assert found["day"].astype("M8[m]").astype(str).tolist() == ["2024-01-31T06:00", "NaT"]
+    assert found["level"].tolist() == [45000, 2]

@@ -29,7 +29,7 @@ from zakai.parallel import on_root
 KINDS = {"samples": Samples, "path": SensorPath}
 LIKELIHOOD = ("degrees_of_freedom", "correlation", "log_likelihood")
 ERRORS = ("noise", "ellipse", "degrees_of_freedom", "correlation")  # of positions
-READING = ("decimal", "date_order", "time_zone", "missing", "encoding")
+READING = ("decimal", "date_order", "epoch", "time_zone", "missing", "encoding")
 REQUESTS = ("expectations", "fields", "probes")
 SERIALS = (25569, 62094)  # 1970 and 2070, as spreadsheets count days
 MAX_RATES = 100_000_000
@@ -89,9 +89,9 @@ class Case:
                 raise InputError(
                     f"domain.{min(shore)}: needs a GeoJSON file as the domain; name a mesh as file instead"
                 )
-            return Coast(
-                self.file(keys["file"]), **shore | ({"mesh": self.file(shore["mesh"])} if "mesh" in shore else {})
-            )
+            if "mesh" in shore:
+                shore["mesh"] = self.file(shore["mesh"])
+            return Coast(self.file(keys["file"]), **shore)
         if len(set(keys) - {"holes", "tags"}) != 1 or ("holes" in keys and "polygon" not in keys):
             raise InputError("domain: give one of box, polygon (with any holes) and file; or model.rates for a chain")
         if "tags" in keys:
@@ -266,7 +266,7 @@ class Case:
             remedy = "if it is a plain number, remove time_unit"
             table.refuse(time, [_packed(times)], f'may be a date; if so, set date_order = "ymd"; {remedy}')
             serial = SERIALS[0] < times.min() <= times.max() < SERIALS[1] and self.clock != Clock(unit="day")
-            table.refuse(time, [serial], f"may be a spreadsheet's day number; if so, save it as a date; {remedy}")
+            table.refuse(time, [serial], f'may be a spreadsheet\'s day number; if so, set epoch = "excel"; {remedy}')
         values = [table.numbers(name) for name in channels]
         if "position" in keys:
             for name, degrees, limit in zip(channels, values, (360, 90)):

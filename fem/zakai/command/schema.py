@@ -70,6 +70,7 @@ TABLES: dict[str, dict[str, Kind] | Kind] = {
     },
     "observations": {
         **dict.fromkeys(["file", "time", "time_unit", "kind", "decimal", "date_order", "time_zone", "encoding"], TEXT),
+        "epoch": TEXT,
         "missing": listing(NUMBER | TEXT, "numbers and texts"),
         "id": TEXT,
         "columns": NAMES,

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     import polars as pl
 
 ORDERS = ("dmy", "mdy", "ymd")
+# The origin, the seconds in a count, the resolution, and the least count: Excel has a 29 February 1900, as day 60.
+EPOCHS = {
+    "excel": ("1899-12-30", 86400, "ms", 61),
+    "excel-1904": ("1904-01-01", 86400, "ms", 0),
+    "unix": ("1970-01-01", 1, "us", -np.inf),
+}
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ])[0-9]{2}:[0-9]{2}:[0-5][0-9](?:\.[0-9]{1,6})?(Z?)"
 STAMP = (
@@ -72,15 +78,34 @@ def read_dates(texts: pl.Series, place: Callable[[int], str], order: str | None,
     values = days + np.rint(1e6 * seconds).astype("m8[us]")
     zoned = (parts["zone"].fill_null("") != "").to_numpy()
     if zone is not None:
-        try:
-            local = pl.Series(values).dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
-        except pl.exceptions.PolarsError:
-            raise InputError(f"time_zone: unknown zone {zone!r}; name one like 'UTC' or 'Europe/Oslo'") from None
-        values = np.where(zoned, values, local.to_numpy())
+        values = np.where(zoned, values, _utc(values, zone))
         refuse(np.isnat(values), f"is skipped or repeated when clocks change in {zone}; add its offset, like +01:00")
     elif zoned.any():
         refuse(~zoned, 'has no zone, but other dates do; add one, or set time_zone = "UTC" or the like')
     return Dates(values, bool(zone or zoned.any()))
+
+
+def count_dates(counts: np.ndarray, refuse: Callable[[np.ndarray, str], None], epoch: str, zone: str | None) -> Dates:
+    """Dates from numbers that count from an `epoch`, with NaT for NaN. `refuse` names the first bad row."""
+    origin, tick, unit, least = EPOCHS[epoch]
+    seconds, known = np.nan_to_num(counts) * tick, ~np.isnan(counts)
+    refuse((counts < least) | (abs(counts) > 2e10 / tick), f"is out of the range of {epoch} dates; check epoch")
+    steps = np.rint(seconds * (np.timedelta64(1, "s") / np.timedelta64(1, unit))).astype(f"m8[{unit}]")
+    values = np.where(known, np.datetime64(origin, "us") + steps, np.datetime64("NaT", "us"))
+    if zone is not None and epoch != "unix":
+        values = _utc(values, zone)
+        refuse(np.isnat(values) & known, f"is skipped or repeated when clocks change in {zone}; save the times in UTC")
+    return Dates(values, zone is not None or epoch == "unix")
+
+
+def _utc(values: np.ndarray, zone: str) -> np.ndarray:
+    """Local times in UTC; NaT where the clocks skip or repeat them."""
+    import polars as pl
+
+    try:
+        return pl.Series(values).dt.replace_time_zone(zone, ambiguous="null", non_existent="null").to_numpy()
+    except pl.exceptions.PolarsError:
+        raise InputError(f"time_zone: unknown zone {zone!r}; name one like 'UTC' or 'Europe/Oslo'") from None
 
 
 def _day(text: str, order: str, stated: bool) -> date | None:

@@ -142,7 +142,7 @@ class Samples(Observations):
     def _density(self, model: Model, x: np.ndarray, rows: np.ndarray, times: np.ndarray, seen: Any) -> np.ndarray:
         values, misses = self.row_values(model, rows, times), []
         log_scale: Any = 0.0
-        for channel in np.flatnonzero(seen):
+        for channel in np.flatnonzero(seen).tolist():
             noise = self.scale(channel, model, x, values)
             miss = np.empty((len(rows), x.shape[1]))
             np.subtract(self.values[rows, channel, None], self.h[channel](x, values, model.states), out=miss)

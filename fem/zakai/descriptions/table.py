@@ -8,14 +8,14 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from zakai.descriptions.dates import Dates, read_dates
+from zakai.descriptions.dates import EPOCHS, Dates, count_dates, read_dates
 from zakai.errors import InputError, suggest
 
 SEPARATORS = ",;\t| "
@@ -40,14 +40,16 @@ def read_table(
     A column holds numbers, with NaN where they are missing; or dates, in UTC if they have zones; or text, if it is one
     of `labels` or no cell starts like a number. `decimal` ("." or ","), `date_order` ("dmy", "mdy" or "ymd") and
     `time_zone` settle what is ambiguous; `missing` lists further marks of missing data; `encoding` is UTF-8.
+    With an `epoch` ("excel", "excel-1904" or "unix") the first of the columns holds dates as numbers.
     """
     names = [*columns, *labels]
     table = Table(path, names, **options)
-    names = names if columns else [*labels, *(n for n in table.names if n and _key(n) not in map(_key, labels))]
+    names = names if columns else [*(n for n in table.names if n and _key(n) not in map(_key, labels)), *labels]
     table.select(names, labels)
     found = {}
     for name in names:
         column = table.labels(name) if name in labels or table.wordy(name) else table.times(name, complete=False)
+        table.epoch = None  # it is for the first column alone
         found[name] = column.values if isinstance(column, Dates) else column
     return found
 
@@ -62,12 +64,16 @@ class Table:
         *,
         decimal: str | None = None,
         date_order: str | None = None,
+        epoch: str | None = None,
         time_zone: str | None = None,
         missing: Sequence[str | float] = (),
         encoding: str = "utf-8",
     ) -> None:
         if decimal not in (None, *NUMBER):
             raise InputError(f'decimal: expected "." or ",", got {decimal!r}')
+        if epoch not in (None, *EPOCHS):
+            raise InputError(f"epoch: unknown epoch {epoch!r}; {suggest(str(epoch), EPOCHS)}")
+        self.epoch = epoch
         self.path, self.decimal, self.date_order, self.time_zone = path, decimal, date_order, time_zone
         self._words = [*MISSING, *(mark.strip().lower() for mark in missing if isinstance(mark, str))]
         self._codes = [mark for mark in missing if not isinstance(mark, str)]
@@ -152,7 +158,7 @@ class Table:
         return np.where(np.isin(values, self._codes), np.nan, values) if self._codes else values
 
     def times(self, name: str, complete: bool = True) -> np.ndarray | Dates:
-        """A column of numbers or of dates, whichever most cells are."""
+        """A column of numbers or of dates, whichever most cells are. Under an `epoch`, numbers are dates too."""
         cells = self._cells[name]
         if cells.dtype == pl.String:
             known = cells.drop_nulls()
@@ -167,7 +173,7 @@ class Table:
                 return Dates(values, dates.zoned)
         values = self.numbers(name)
         self.refuse(name, np.isnan(values) & complete, "is not a time; give every row one")
-        return values
+        return count_dates(values, partial(self.refuse, name), self.epoch, self.time_zone) if self.epoch else values
 
     def _plain(self) -> tuple[str, str, list[int] | None]:
         """The rows without comments and quotes, their separator and, if a row may span several, their lines."""

@@ -97,7 +97,8 @@ class WideSweep(Sweep):
         self.doubt = self.doubt if self._upper is None else np.inf
         return map(self._plain, super().forward(keep, until))
 
-    def backward(self) -> Iterator[Block]:
+    def backward(self, pull: Any = None) -> Iterator[Block]:
+        assert pull is None, "a pull cannot advance logarithms"
         return map(self._plain, super().backward())
 
     def ending(self) -> dict[str, Any]:
@@ -160,7 +161,7 @@ class WideSweep(Sweep):
                 for row in np.flatnonzero(lost)[:1]:
                     raise Refusal(
                         f"what decides the law at {self.timeline.name(events[row])} has a chance past the range of "
-                        "arithmetic, where only the tables of filter and smooth can follow; check the rates and the data"
+                        "arithmetic, which only the tables of filter and smooth follow; check the rates and the data"
                     )
         block.law = law
         return block

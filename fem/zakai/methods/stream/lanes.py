@@ -11,7 +11,6 @@ from zakai.descriptions.solver import Solver
 from zakai.operators.layout import BoxLayout
 from zakai.operators.space import Space
 from zakai.operators.transfer import transfer
-from zakai.sweeps.flow import Flow
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, time_scale
 from zakai.sweeps.sweep import Sweep
@@ -53,7 +52,10 @@ class Continued(Resolution):
     def sweep(
         self, problem: Problem, solver: Solver, final: bool = True, space: Space | None = None, initial: Any = None
     ) -> Sweep:
-        space, ending, step = space or _space(self), self.ending, self.step
+        layout, ending, step = self.layout, self.ending, self.step
+        if space is None:
+            inset = [INSET * self.inset] if isinstance(layout, BoxLayout) else []
+            space = layout.space(self.degree, *inset)  # type: ignore[arg-type]
         if ending.space is not None:
             initial = transfer(ending.state["initial"], ending.space, space)
         if (problem.varying or problem.continuous) and problem.finish > problem.start and not solver.substeps:
@@ -64,28 +66,20 @@ class Continued(Resolution):
 
 
 class Lane:
-    """One resolution, which keeps its space and its operators from sweep to sweep.
+    """Carries on at the resolution of a `first` sweep, with its space and its operators.
 
-    It is prepared for the surprises that a `model` run met, and afterwards for the usual one.
+    It is prepared for the surprises that the first sweep met, and after its end for the usual one.
     """
 
-    def __init__(self, resolution: Resolution, model: Sweep, same: bool) -> None:
-        time, flow = model.timeline.time, model.flow
-        met = np.append(np.maximum(flow.surprise, flow.foresight), np.median(flow.foresight))
+    def __init__(self, resolution: Resolution, first: Sweep) -> None:
+        time, flow = first.timeline.time, first.flow
+        met = np.append(np.maximum(flow.surprise, flow.foresight), np.median(flow.surprise))
         self.resolution = replace(resolution, surprises=(np.append(time, np.inf), met))
-        self.space = model.space if same else _space(resolution)
-        self._flow: Flow | None = flow if same else None
-        self._until = time[-1]
+        self._flow, self._until = flow, time[-1]
 
     def sweep(self, problem: Problem, solver: Solver, ending: Ending, final: bool = False) -> Sweep:
         step = self.resolution.step if problem.finish <= self._until else np.inf  # later gaps may be far longer
-        sweep = Continued.of(self.resolution, ending, step=step).sweep(problem, solver, final, self.space)
-        if self._flow:
-            sweep.flow.inherit(self._flow)
+        sweep = Continued.of(self.resolution, ending, step=step).sweep(problem, solver, final, self._flow.space)
+        sweep.flow.inherit(self._flow)
         self._flow = sweep.flow
         return sweep
-
-
-def _space(resolution: Resolution) -> Space:
-    layout, degree = resolution.layout, resolution.degree
-    return layout.space(degree, INSET * resolution.inset) if isinstance(layout, BoxLayout) else layout.space(degree)

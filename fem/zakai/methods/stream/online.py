@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from math import sqrt
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -83,7 +82,7 @@ class Filter:
         tolerance: float | None = None,
         solver: Solver | None = None,
     ) -> None:
-        if isinstance(lag, bool) or not isinstance(lag, Integral) or lag < 0:
+        if isinstance(lag, bool) or not isinstance(lag, int | np.integer) or lag < 0:
             raise InputError(f"lag: expected a whole number of earlier times, 0 or more, got {lag!r}")
         self.lag = int(lag)
         self.law: Law | None = None
@@ -178,11 +177,12 @@ class Filter:
 
     def _adapt(self, mark: Mark, problem: Problem, smoothing: bool, headroom: float) -> list[Lane]:
         """Lanes for a stretch, by error control from the reported lane's law."""
-        runs = count()
+        runs, latest = count(), {}
 
         def solve(sweep: Sweep) -> list[Moments]:
             if next(runs) > PATIENCE and mark.stop:
                 raise Refusal("the stretch is too short")
+            latest[sweep.final] = sweep
             return self._gather(sweep, smoothing)
 
         def compare(coarse: list[Moments], fine: list[Moments]) -> Difference:
@@ -196,8 +196,8 @@ class Filter:
         found = converge(problem, self._solver, solve, compare, Continued.of(start, mark.endings[0]), once=True)
         if thin:
             self._lean = found.sweep.space.size
-        check = None if problem.exact else found.coarse or found.resolution.finer()
-        return [Lane(found.resolution, found.sweep, True), *([Lane(check, found.sweep, False)] if check else [])]
+        check = [] if problem.exact else [Lane(found.coarse or found.resolution.finer(), latest[False])]
+        return [Lane(found.resolution, found.sweep), *check]
 
     def _restart(self, problem: Problem) -> tuple[Resolution, bool]:
         """Where error control begins, so that no refinement outlives its use; and whether the cells are few."""
@@ -233,7 +233,8 @@ class Filter:
         sound = all(sweep.trouble is None for sweep in sweeps) and sweeps[0].flow.unforeseen.max() <= UNFORESEEN
         error = float(np.max(errors)) if sound and np.isfinite(errors).all() else np.inf
         strain = np.array([monitor.roughness.max(), monitor.spill.max()])
-        return Outcome(moments[0][-1], *problem.comm.bcast((error, strain)), end)
+        error, strain = problem.comm.bcast((error, strain))  # ranks that each solve alone must agree
+        return Outcome(moments[0][-1], error, strain, end)
 
     def _gather(self, sweep: Sweep, smoothing: bool) -> list[Moments]:
         """The filter's moments, and any smoother's, with the whole law at the last time and at the lag."""

@@ -70,7 +70,7 @@ class Record:
             self._firsts.pop()
 
     def problem(self, start: int, stop: int, times: Any = ()) -> Problem:
-        """A stretch's problem. Unless it is the first, it begins at the row before, from a law that it does not know."""
+        """A stretch's problem. Any but the first begins at the row before, from a law that it does not know."""
         end = self._firsts[stop] if stop < len(self) else len(self._rows)
         rows = self._rows[self._firsts[start] - bool(start) : end] if start < stop else []
         stamps, values, *others = zip(*rows) if rows else [()] * (2 + len(self._names))
