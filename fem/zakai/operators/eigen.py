@@ -12,9 +12,8 @@ from mpi4py import MPI
 
 from zakai.errors import Refusal
 from zakai.operators.generator import Generator
-from zakai.operators.matrix import Inverse, Matrix, petsc
+from zakai.operators.matrix import Inverse, Matrix, petsc, scale_rows
 from zakai.operators.propagator import Propagator
-from zakai.operators.space import scale_rows
 from zakai.parallel import largest, total
 
 Operator = Callable[[np.ndarray], np.ndarray]
@@ -45,11 +44,12 @@ class Pencil:
         self, generator: Generator, volumes: np.ndarray, floor: float, scale: float, options: Mapping[str, Any]
     ) -> None:
         self.generator, self.comm, self._floor, self._options = generator, generator.matrix.comm, floor, options
-        self.matrix, self.mass = generator.matrix, generator.mass
-        if self.mass is None:
+        if generator.mass:
+            self.matrix, self._weigh = generator.matrix, generator.mass
+        else:
             self.matrix = Matrix(self.comm, scale_rows(generator.matrix.rows, volumes))
-            self.mass = Matrix(self.comm, self.matrix.diagonal_matrix(volumes))
-        self._weigh, self._shift = self.mass, -1e-3 * scale
+            self._weigh = Matrix(self.comm, self.matrix.diagonal_matrix(volumes))
+        self._shift = -1e-3 * scale
         self._random = np.random.default_rng(self.comm.rank)
 
     @cached_property
@@ -75,7 +75,7 @@ class Pencil:
         """The `count` eigenvalues of least real part, or all if there are fewer."""
         count, scaling = min(count, self.generator.size), np.ones(self.matrix.width)
         for _ in range(30):
-            gains, right = self._dominant(lambda f: self.resolvent(self._weigh(f)), count, scaling)
+            gains, right = self._dominant(self._resolve, count, scaling)
             left = right[0]
             if not self.symmetric:
                 left = self._dominant(lambda w: self._weigh(self.resolvent(w, transpose=True)), 1, 1 / scaling)[1][0]
@@ -90,8 +90,16 @@ class Pencil:
                 "check that every state can reach every other, or add noise"
             )
         values = self._shift + 1 / gains
-        if count > 1 and not self.symmetric and self._may_hide(values):
-            values, right = self._slowest(count, scaling, 1 / values.real.max())
+        for more in (count // 2 + 4, count + 16, 0) if count > 1 and not self.symmetric else ():
+            rate = np.sort(values.real)[count - 1]
+            reach = self._reach(rate) / abs(values).max()
+            if reach <= 1 + 1e-6 or len(values) == self.generator.size:
+                break
+            if not more or reach > 3:
+                values, right = self._slowest(count, scaling, 1 / rate)
+                break
+            gains, right = self._dominant(self._resolve, min(count + more, self.generator.size), scaling)
+            values = self._shift + 1 / gains
         order = np.argsort(values.real, kind="stable")[:count]
         right = np.array([self._upright(row) for row in right[order]])
         left = right[0] if self.symmetric else self.resolvent(self._upright(left).real, transpose=True)
@@ -109,11 +117,13 @@ class Pencil:
                 break
         return Modes(modes.values, right, left)
 
-    def _may_hide(self, values: np.ndarray) -> bool:
-        """Whether a mode that decays more slowly than these could turn too fast to be among the nearest to 0."""
-        spectrum, rate = self.generator.spectrum, max(values.real.max(), 0)
-        turn = min(spectrum.swirl, np.sqrt(min(spectrum.peclet, 1e100) * rate))
-        return len(values) < self.generator.size and rate > 0 and np.hypot(rate, turn) > abs(values).max() * (1 + 1e-6)
+    def _resolve(self, function: np.ndarray) -> np.ndarray:
+        return self.resolvent(self._weigh(function))
+
+    def _reach(self, rate: float) -> float:
+        """How far from 0 a mode that decays more slowly than this could lie, by turning fast."""
+        spectrum, rate = self.generator.spectrum, max(rate, 0)
+        return np.hypot(rate, min(spectrum.swirl, np.sqrt(min(spectrum.peclet, 1e100) * rate)))
 
     def _slowest(self, count: int, scaling: np.ndarray, time: float) -> tuple[np.ndarray, np.ndarray]:
         """The eigenpairs that e^(time·Q) damps least."""
@@ -162,13 +172,13 @@ class _Shell:
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
 
     def mult(self, _: Any, source: Any, target: Any) -> None:
         try:
             target.array[:] = source.array_r if self.failure else self._operator(source.array_r)
-        except Refusal as refusal:
-            target.array[:], self.failure = source.array_r, refusal
+        except BaseException as failure:
+            target.array[:], self.failure = source.array_r, failure
 
 
 def _invariant(

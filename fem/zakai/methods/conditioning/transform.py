@@ -12,12 +12,15 @@ from zakai.methods.conditioning.futures import Futures
 from zakai.methods.conditioning.probes import around
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths.stops import Stops
+from zakai.operators.eigen_cells import graded
+from zakai.operators.layout import MeshLayout
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
 from zakai.sweeps.problem import Problem
-from zakai.sweeps.resolution import is_fixed
+from zakai.sweeps.resolution import Resolution, is_fixed
 from zakai.sweeps.sweep import Sweep
 
 TIMES = 21  # reported, if none are asked for
+GRADED = 60_000  # unknowns up to which a mesh is graded in advance
 SCOUTS = 3  # probes a round whose paths are followed, to find where they need cells
 
 
@@ -73,4 +76,16 @@ def transform(
             errors[:, probe] = 0
         return found
 
-    return converge(problem, solver, solve, compare, feasible(problem, solver, around(problem, solver, probes)))
+    first = feasible(problem, solver, around(problem, solver, probes))
+    return converge(problem, solver, solve, compare, first if solver.fixed else _cornered(first, solver.tolerance))
+
+
+def _cornered(resolution: Resolution, tolerance: float) -> Resolution:
+    """A small mesh that absorbs, graded toward its corners and of a high degree: the chance of survival needs both."""
+    layout, degree = resolution.layout, max(resolution.degree, 3)
+    if not isinstance(layout, MeshLayout) or "absorbing" not in layout.boundary.values():
+        return resolution
+    if layout.cells.kind != "triangle" or layout.unknowns(degree) > GRADED / 4:
+        return resolution
+    layout = replace(layout, cells=graded(layout.cells, layout.boundary, degree, tolerance / 30))
+    return replace(resolution, layout=layout, degree=degree) if layout.unknowns(degree) < GRADED else resolution

@@ -85,7 +85,7 @@ def _first(model: Diffusion, solver: Solver, fields: list[Field], probes: np.nda
             layout = replace(layout, edges=tuple(np.linspace(*ends, 3) for ends in model.domain.bounds))
         layout = layout if fixed else clear_of(model, layout, probes)
     else:
-        degree = min(degree - (d == 3), HIGHEST[d - 1])
+        degree = min(degree - (d == 3 and not len(probes)), HIGHEST[d - 1])
         while degree > 1 and layout.unknowns(degree + 1) > (30_000 if d == 3 else 150_000):
             degree -= 1
     if solver.degree is not None:
@@ -167,12 +167,15 @@ class _Search:
             ) from None
 
     def _refined(self, coarse: Solution, fine: Solution, bulk: float, at_probes: np.ndarray, stalled: bool) -> Solution:
-        """The next checking run. On a mesh of smooth modes that is the finer one, which costs nothing."""
+        """The next checking run. On a mesh, while degrees pay, that is the finer one, which costs nothing."""
         layout, degree, d = coarse.layout, coarse.degree, self.model.dimension
         mesh, excess = isinstance(layout, MeshLayout), np.zeros(())
+        may_raise = mesh and not stalled and degree < HIGHEST[d - 1]
+        if may_raise and (d == 3 or bulk <= self.aim):
+            return fine
         if bulk > self.aim:
             rough = coarse.roughness()
-            if mesh and not stalled and degree < HIGHEST[d - 1] and fine.roughness().max() < 0.35 * rough.max():
+            if may_raise and fine.roughness().max() < 0.35 * rough.max():
                 return fine
             excess = rough / rough.max() * np.clip(np.sqrt(bulk / self.aim) * 3, 4, 100)
         for probe in np.argsort(-at_probes)[: min(np.count_nonzero(at_probes > self.aim), 32)]:

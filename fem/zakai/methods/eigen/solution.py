@@ -18,8 +18,8 @@ from zakai.operators.eigen import Modes, Pencil
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
 from zakai.operators.layout import Layout, MeshLayout
-from zakai.operators.matrix import Matrix
-from zakai.operators.space import constants, scale_rows
+from zakai.operators.matrix import Matrix, scale_rows
+from zakai.operators.space import constants
 from zakai.parallel import largest, total
 
 FAINT = 1e-4  # of its peak, below which ψ₁ at a probe is worked out again with local errors
