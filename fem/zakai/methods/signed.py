@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from zakai.descriptions.field import AXES
 from zakai.methods import maps
 from zakai.operators.space import Sketch
 
@@ -27,23 +28,23 @@ def curves(ax: Any, sketch: Sketch, rows: Sequence[int], styles: Sequence[dict[s
     ax.set(xlim=_extent(sketch, rows)[0], xlabel="x")
 
 
-def field(ax: Any, sketch: Sketch, row: int, title: str, size: float | None = None) -> Any:
-    """A map from blue at −size to red at size, by default its own. A body is cut across z where the field is largest."""
-    values = sketch.values[row]
-    size, (across, up, *_) = size or abs(values).max() or 1.0, _extent(sketch, [row])
-    if sketch.points.shape[1] == 3:
-        height = sketch.points[abs(values).argmax(), 2]
-        height += 1e-6 * (sketch.points[:, 2].mean() - height) + 1e-9 * np.ptp(sketch.points[:, 2])
-        (points, values), title = _cut(sketch, values, height), f"{title}\nat z = {height:.2g}"
-        triangles = np.arange(len(points)).reshape(-1, 3)
-    else:
-        points, cells = sketch.points, sketch.cells
-        triangles = cells if cells.shape[1] == 3 else cells[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
-        if sketch.axes is None:
-            ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
-    drawn = ax.tripcolor(*points.T[:2], triangles, values, shading="gouraud", cmap="RdBu_r", vmin=-size, vmax=size)
-    ax.set(xlim=across, ylim=up, xlabel="x", ylabel="y", title=title)
-    if sketch.axes is None and 0.2 < np.ptp(across) / np.ptp(up) < 5:
+def field(ax: Any, sketch: Sketch, row: int, title: str) -> Any:
+    """A map from blue through white at 0 to red. A body is cut through the field's peak, in its most telling plane."""
+    points, cells, values, shown = sketch.points, sketch.cells, sketch.values[row], [0, 1]
+    size, ends = abs(values).max() or 1.0, _extent(sketch, [row])
+    if points.shape[1] == 3:
+        peak = points[abs(values).argmax()]
+        inside = peak + 1e-6 * (points.mean(0) - peak) + 1e-9 * np.ptp(points, axis=0)
+        cuts = {axis: _cut(sketch, values, axis, inside[axis]) for axis in (2, 1, 0)}
+        axis = max(cuts, key=lambda axis: round(np.ptp(cuts[axis][1]) / size, 2))
+        (points, values), title = cuts[axis], f"{title}\nat {AXES[axis]} = {peak[axis]:.2g}"
+        cells, shown = np.arange(len(points)).reshape(-1, 3), [other for other in range(3) if other != axis]
+    elif sketch.axes is None:
+        ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
+    triangles = cells if cells.shape[1] == 3 else cells[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
+    drawn = ax.tripcolor(*points.T[shown], triangles, values, shading="gouraud", cmap="RdBu_r", vmin=-size, vmax=size)
+    ax.set(xlim=ends[shown[0]], ylim=ends[shown[1]], xlabel=AXES[shown[0]], ylabel=AXES[shown[1]], title=title)
+    if sketch.axes is None and 0.2 < np.divide(*np.diff(ends[shown])).item() < 5:
         ax.set_aspect("equal")
     return drawn
 
@@ -57,9 +58,9 @@ def _extent(sketch: Sketch, rows: Sequence[int]) -> np.ndarray:
     return ends + 0.02 * np.diff(ends) * [-1, 1]
 
 
-def _cut(sketch: Sketch, values: np.ndarray, height: float) -> tuple[np.ndarray, np.ndarray]:
+def _cut(sketch: Sketch, values: np.ndarray, axis: int, height: float) -> tuple[np.ndarray, np.ndarray]:
     """The corners of the triangles of a section, three by three, and a field there."""
-    z, cells = sketch.points[:, 2], sketch.cells
+    z, cells = sketch.points[:, axis], sketch.cells
     cells = cells[(z[cells].min(1) < height) & (z[cells].max(1) >= height)]
     cells = cells if cells.shape[1] == 4 else cells[:, maps.TETRAHEDRA].reshape(-1, 4)
     cells = np.take_along_axis(cells, z[cells].argsort(1), 1)

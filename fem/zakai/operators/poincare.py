@@ -28,13 +28,14 @@ TAIL = 1e3  # floors below which a density is in its far tail
 class Extremal:
     """The constant `rate`, the `unit` of its error, and the `function` of mean 0 and variance 1 that attains it.
 
-    `tail` is the share of that variance which lies in the law's far tails.
+    On a mesh, `shares` holds that variance node by node, and `tail` is the part of it in the law's far tails.
     """
 
     rate: float
     unit: float
     function: np.ndarray
     tail: float = 0.0
+    shares: Any = None
 
 
 def of_chain(rates: sparse.csr_array, law: np.ndarray, tolerance: float = 1e-6) -> Extremal:
@@ -87,7 +88,7 @@ class Forms:
             + even * ufl.dot(ufl.grad(f), ufl.grad(g))
             + mass * ufl.max_value(p - floor, 0) * f * g
         )
-        self._form = fem.form(integrand * ufl.dx(degree=2 * space.degree + 1), jit_options={"timeout": 600})
+        self._form = fem.form(integrand * ufl.dx(degree=2 * int(space.degree) + 1), jit_options={"timeout": 600})
 
     def extremal(self, density: np.ndarray, sigma: np.ndarray, depth: float, tolerance: float) -> Extremal:
         """For a density at the nodes that holds to `depth` e-folds below its peak, and σ there, of shape (d, p, n)."""
@@ -108,7 +109,7 @@ class Forms:
         shares = function**2 * space.weights((density - floor).clip(0))
         variance, tail = total(comm, [shares.sum(), shares[density < min(TAIL * floor, 1e-3 * peak)].sum()])
         rate = max(1 / gain - least, 0.0)
-        return Extremal(rate, max(rate, least), function / np.sqrt(abs(variance)), abs(tail / variance))
+        return Extremal(rate, max(rate, least), function / np.sqrt(abs(variance)), abs(tail / variance), shares)
 
     def _assemble(self, column: np.ndarray, *constants: float) -> Any:
         from dolfinx.fem.petsc import assemble_matrix

@@ -58,7 +58,7 @@ def observability(
 
     For a signed measure μ, the visibility μᵀWμ is μ(1)² + Ẽ∫|σ_t(h)/noise|² dt, where σ solves Zakai's equation from μ
     and Z is pure noise. It is found for each of `measures`, which are densities by name. Eigenvalues and visibilities
-    are within the tolerance of their own size, or of 1e-4 of the first eigenvalue (times |μ|(1)²) if that is more.
+    are within the tolerance of their own size, or of 1e-3 of the first eigenvalue (times |μ|(1)²) if that is more.
     With an `other_prior` comes the KL divergence between the two priors' laws of Z, sampled with a `seed`.
     """
     began, solver, horizon = time.perf_counter(), Solver.of(solver, tolerance), number(horizon, "horizon")

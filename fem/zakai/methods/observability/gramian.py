@@ -25,10 +25,12 @@ from zakai.parallel import largest, total
 from zakai.sweeps.control import Converged, Difference, converge
 from zakai.sweeps.flow import propagator_for
 from zakai.sweeps.problem import Problem
-from zakai.sweeps.resolution import first_resolution
+from zakai.sweeps.resolution import first_resolution, is_fixed
+from zakai.sweeps.rims import crowded, widen
 from zakai.sweeps.sweep import Sweep
 
-FLOOR = 1e-4  # of the largest eigenvalue: the least unit of error
+FLOOR = 1e-3  # of the largest eigenvalue: the least unit of error
+ROUGH = 0.01  # the roughness past which the tails are not believed
 RANGE = 650.0  # e-folds that arithmetic holds
 
 
@@ -50,7 +52,7 @@ class Gramian:
 
 
 class _Hasty(Exception):
-    """A step weighs so heavily that it outruns the drift which confines the state. Holds a step that would not."""
+    """A step weighs so heavily that it outruns the drift which confines the state. Holds a shorter step."""
 
 
 def chain_gramian(rates: sparse.csr_array, h: np.ndarray, horizon: float) -> np.ndarray:
@@ -73,10 +75,9 @@ def gramian[T](
     As h(x)·h(x′) ≤ (|h(x)|² + |h(x′)|²)/2, the paths that matter are among those weighed by exp ½∫|h|² dt. A sweep over
     these shows where to refine, how wide a box to take, and in what norm to truncate.
     """
-    model, sensor, solver = problem.model, problem.observations, replace(solver, checkpoint=None, resume=False)
+    model, sensor = problem.model, problem.observations
     running = Field(lambda x: (gains(model, sensor, x) ** 2).sum(0) / 2, "h")
     problem = replace(problem, observations=Samples(), running=running, probed=[*problem.probed, *sensor.fields])
-    start = first_resolution(problem, solver)
     growth: list[tuple[float, float]] = []
 
     def solve(sweep: Sweep) -> T:
@@ -84,12 +85,12 @@ def gramian[T](
         pair.tilt(growth)
         return read(pair.gramian())
 
+    start, solver = first_resolution(problem, solver), replace(solver, checkpoint=None, resume=False)
     while True:
         try:
             return converge(problem, solver, solve, lambda *both: Difference(compare(*both)), start)
         except _Hasty as hasty:
             start = replace(start, step=hasty.args[0])
-            growth.clear()
 
 
 class _Pair:
@@ -103,6 +104,7 @@ class _Pair:
         self.cut = max(exp(-sweep.flow.depth) * FLOOR / len(gaps), 1e-15)
         depth, uses = min(sweep.flow.depth + log(len(gaps) / FLOOR) / 2, 36), np.full(8 * len(gaps), self.step)
         self.propagator = propagator_for(sweep.flow.generator(0), depth, uses, options=sweep.solver.petsc)
+        self.hopeless = False  # whether the sweep has shown that this space will not do
         self.root = self.importance = np.ones(len(self.space.alive))
         self.norms = np.broadcast_to(self.root, (len(self.spans), len(self.root)))  # in which each step truncates
         if isinstance(model.prior, Field) and not model.states:
@@ -125,24 +127,41 @@ class _Pair:
             size = largest(comm, abs(future * self.root).max(initial=1e-300))
             future, scale = (future / size).clip(-1e150, 1e150), scale + 2 * log(size)
             futures.append(np.maximum(abs(future), exp(-min(scale / 2, RANGE))))
-        initial = abs(self.root**2 * future * space.volumes)
-        pace = total(comm, initial @ potential) / total(comm, initial.sum())
-        if self.step * pace > 1 and not sweep.solver.substeps:
-            raise _Hasty(min(0.5 / pace, self.step / 4))
-        _require_finite(growth, space, scale)
         initial = space.weights(self.root**2 * abs(future))
         sweep.initial = initial / total(comm, initial.sum())
         blocks = sweep.forward(keep=sweep.monitor is not None)
         laws = np.vstack([block.law[sweep.timeline.gap[block.events] > 0] for block in blocks])
         if sweep.monitor and sweep.trouble is None:
             list(map(id, sweep.backward()))
+        smoother = np.vstack([laws[::-1] * futures[:-1], initial * future])
+        self._judge(crowded(sweep, smoother, FLOOR * sweep.solver.tolerance), growth, scale)
         cells = space.mass.rows.diagonal(space.mass.first) if space.mass else space.volumes
         # W never exceeds the product of the futures. Measure it against them, under the smoother: law·future/future².
         self.norms = np.sqrt(np.vstack([abs(space.density(laws[::-1])) / futures[:-1], self.root**2]) * cells)
 
+    def _judge(self, sides: np.ndarray, growth: list[tuple[float, float]], log_trace: float) -> None:
+        """Paths crowd these sides because the step is long, because the cells are coarse, or because they go there."""
+        sweep, monitor = self.sweep, self.sweep.monitor
+        if monitor is None:
+            return
+        monitor.spill[:] = monitor.lost[:] = 0
+        roughness, pace = monitor.roughness.max(), largest(self.space.comm, (self.h**2).sum(0).max(initial=0))
+        if sweep.solver.cells is not None and sides.any():
+            raise Refusal("the gramian depends on an open side of the box; widen the box, or give only a tolerance")
+        self.hopeless = not is_fixed(sweep.problem, sweep.solver) and (sides.any() or roughness > 1)
+        if not sides.any():
+            return
+        if self.step * pace > 12 and not sweep.solver.substeps:
+            raise _Hasty(3 / pace)
+        if roughness > ROUGH:
+            monitor.roughness *= max(2 / roughness, 1)
+        else:
+            _require_finite(growth, self.space, log_trace)
+            widen(sweep, sides)
+
     def gramian(self) -> Gramian:
         factor, scale, sweep = np.ones((1, len(self.root))), 0.0, self.sweep
-        if sweep.trouble is not None or (sweep.monitor and not sweep.solver.fixed and self._hopeless()):
+        if sweep.trouble is not None or self.hopeless:
             return Gramian(np.full(1, np.nan), factor, self.root, self.space)
         for index, span in enumerate(self.spans):
             factor, self.importance = self.back(factor, index), self.norms[index]
@@ -158,11 +177,6 @@ class _Pair:
         modes = (vectors[:, kept] / np.sqrt(values[kept])).T @ factor
         skew = total(self.space.comm, (modes * self.root) ** 3 @ abs(self.space.volumes))
         return Gramian(values[kept] * exp(scale), modes * np.where(skew < 0, -1, 1)[:, None], self.root, self.space)
-
-    def _hopeless(self) -> bool:
-        """Whether the sweep has shown that this space will not do."""
-        monitor = self.sweep.monitor
-        return bool(monitor and max(monitor.roughness.max() / 2, monitor.spill.max(initial=0)) > 0.5)
 
     def _size(self, factor: np.ndarray) -> float:
         return float(total(self.space.comm, np.square(factor * self.importance).sum()))

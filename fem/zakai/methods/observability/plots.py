@@ -8,13 +8,14 @@ import numpy as np
 
 from zakai.methods import plots, signed
 from zakai.methods.plots import BLUE, GREY, ORANGE
+from zakai.methods.stability.plots import GREEN, decades
 
 if TYPE_CHECKING:
     from zakai.methods.observability.results import ChainObservability, Observability
     from zakai.operators.space import Sketch
 
 SEEN, UNSEEN = 4, 3  # measures that are drawn
-COLOURS = (GREY, BLUE, ORANGE, "#3a8f6b")
+COLOURS = (GREY, BLUE, ORANGE, GREEN)
 
 
 def mesh_figure(found: Observability, sketch: Sketch | None) -> Any:
@@ -76,8 +77,7 @@ def _panels(page: Any, rows: int, columns: int) -> Any:
 
 
 def _spectrum(ax: Any, eigenvalues: np.ndarray) -> None:
-    ax.semilogy(np.arange(len(eigenvalues)) + 1, eigenvalues, "o-", color=BLUE, linewidth=1, markersize=4)
+    ax.plot(np.arange(len(eigenvalues)) + 1, eigenvalues, "o-", color=BLUE, linewidth=1, markersize=4)
     ax.set(title="The gramian's eigenvalues", xlabel="mode", ylabel="eigenvalue")
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.yaxis.set_minor_formatter("" if np.divide(*ax.get_ylim()) < 0.1 else "{x:g}")
+    decades(ax)
     ax.locator_params(axis="x", integer=True)

@@ -12,6 +12,7 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.model import Chain
 from zakai.descriptions.observations import Path
 from zakai.errors import InputError, Refusal
+from zakai.methods.observability.gramian import FLOOR
 from zakai.methods.observability.subspaces import Subspaces
 from zakai.operators.space import constants
 from zakai.sweeps.problem import Problem
@@ -63,7 +64,7 @@ def steer(problem: Problem, gramian: np.ndarray, error: float, spans: Subspaces,
     basis = spans.controllable
     measure = np.linalg.lstsq(basis @ gramian @ basis.T, basis @ wanted, 1e-17)[0] @ basis
     energy = float(measure @ wanted)
-    if not max(1e-15, 1e-4 * error) * np.linalg.norm(gramian) * (measure @ measure) <= DOUBT * energy:
+    if not max(1e-15, FLOOR * error) * np.linalg.norm(gramian) * (measure @ measure) <= DOUBT * energy:
         raise Refusal(
             "target: it is so nearly unobservable that the gramian's error hides its control; lengthen the horizon, "
             "lower the noise, or tighten the tolerance"

@@ -100,8 +100,8 @@ class Study:
             sums += replicate(self.comm, lambda i: self._replicate(twins, count, (self.seed, round_, i)), indices)  # noqa: B023
             seconds = largest(self.comm, time.perf_counter() - began) / (len(indices) * count)
             fine, some, coarse = _ratios(np.array(sums))
-            mean, shift = self._checked(fine), Mean.of(np.where(some == coarse, 0, some - coarse))
             with np.errstate(invalid="ignore"):
+                mean, shift = self._checked(fine), Mean.of(np.where(some == coarse, 0, some - coarse))
                 units = np.maximum(mean.value, floors)
                 scatter, miss, doubt = (
                     np.where(np.isfinite(units), part / units, 0)
@@ -235,8 +235,7 @@ class Study:
                 f"the filters break down by t = {self.reported[row]:.6g}: no path survives, or the data are impossible "
                 "under the wrong prior; shorten the horizon, or widen wrong_prior"
             )
-        with np.errstate(invalid="ignore"):
-            return Mean.of(replicates)
+        return Mean.of(replicates)
 
     def _be_patient(self, seconds: float, need: str, errors: np.ndarray) -> None:
         if seconds > PATIENCE:

@@ -73,6 +73,17 @@ def poincare_figure(found: Poincare, sketch: Sketch | None) -> Any:
     return page
 
 
+def decades(ax: Any) -> None:
+    """Make the vertical axis logarithmic, with plain numbers."""
+    from matplotlib.ticker import LogLocator
+
+    ax.set_yscale("log")
+    if np.divide(*ax.get_ylim()) > 1e-3:
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.yaxis.set_minor_formatter("")
+
+
 def _betas(ax: Any, found: Poincare) -> None:
     ax.plot(found.clock.stamps(found.times), found.rates, color=BLUE, linewidth=1.2, label="β")
     ax.set(title="Conditional Poincaré rate along one run", ylabel="β")
@@ -91,9 +102,9 @@ def _divergences(ax: Any, found: Stability) -> None:
     if found.bounds and found.bounds.best and found.bounds.least_ratio and 0 < first < np.inf:
         bound = first / found.bounds.least_ratio * np.exp(-found.bounds.best * (t - t[0]))
         ax.plot(t, bound, "--", color=BLUE, linewidth=1, label="bound on χ²")
-    ax.set(title="Expected divergences, ± 2 standard errors", xlabel="t", yscale="log" if shown else "linear")
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.yaxis.set_minor_formatter("" if np.divide(*ax.get_ylim()) < 0.1 else "{x:g}")
+    ax.set(title="Expected divergences, ± 2 standard errors", xlabel="t")
+    if shown:
+        decades(ax)
     ax.legend()
 
 
@@ -106,10 +117,11 @@ def _rates(ax: Any, found: Stability) -> None:
     ax.set(title="Rates of forgetting", xlabel="per unit time")
     if rows:
         labels, rates, errors, colours = zip(*rows)
-        bars = ax.barh(labels, rates, 0.6, xerr=2 * np.array(errors), color=colours)
-        ax.bar_label(bars, fmt="%.3g", padding=3)
+        most = 3 * max((abs(rate) for rate, _ in found.rates.values()), default=np.inf)  # longer bars are cut short
+        bars = ax.barh(labels, np.minimum(rates, most), 0.6, xerr=2 * np.array(errors), color=colours)
+        ax.bar_label(bars, [f"{'→ ' * int(rate > most)}{rate:.3g}" for rate in rates], padding=3)
         ax.set_ylim(max(len(rows), 5) - 0.5, -0.5)
-        ax.margins(x=0.18)
+        ax.margins(x=0.22)
 
 
 def _filters(ax: Any, found: Stability, sketch: Sketch | None, row: int) -> None:

@@ -24,6 +24,7 @@ from zakai.parallel import largest, total
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
+from zakai.sweeps.rims import crowded, widen
 from zakai.sweeps.sweep import Sweep
 
 TIMES = 21, 201  # the most that are chosen from the data's, on a mesh and on a chain
@@ -52,7 +53,7 @@ def poincare(
     p(tr σσᵀ)/tr Cov_p if that is more. It does not see where p is below 1e-5·tolerance of its peak.
     """
     began, data = time.perf_counter(), observations or Samples()
-    solver, wanted = replace(Solver.of(solver, tolerance), checkpoint=None, resume=False), data.clock.numbers(times)
+    solver, wanted = Solver.of(solver, tolerance), data.clock.numbers(times)
     if isinstance(model, Diffusion) and "absorbing" in model.boundary.values():
         raise InputError("boundary: a Poincaré constant needs walls that do not absorb; make them 'reflecting'")
     invariant, wanted = observations is None and not len(wanted), np.unique(wanted)
@@ -88,7 +89,7 @@ def poincare(
 
     start = first_resolution(problem, solver)
     start = start if model.states else replace(start, depth=min(start.depth + DEEPER, 30))
-    found = converge(problem, solver, solve, compare, start)
+    found = converge(problem, replace(solver, checkpoint=None, resume=False), solve, compare, start)
     run, space = found.answer, found.sweep.space
     return Poincare(
         np.array([np.inf]) if invariant else wanted, np.array([extremal.rate for extremal in run.extremals]),
@@ -118,7 +119,9 @@ def _along(sweep: Sweep, times: np.ndarray, from_point: bool) -> _Run:
         else:
             assert forms and isinstance(model, Diffusion)
             sigma = space.sample(lambda x: model.sigma_at(x, values))  # noqa: B023
-            run.extremals.append(forms.extremal(density, sigma, sweep.flow.depth, tolerance / 100))
+            run.extremals.append(found := forms.extremal(density, sigma, sweep.flow.depth, tolerance / 100))
+            if found.rate > tolerance * found.unit:
+                widen(sweep, crowded(sweep, found.shares[None], tolerance / 30))
     return run
 
 
