@@ -48,7 +48,7 @@ def order(sizes, errors):
 def study():
     """Print the study, and return its figure."""
     page = plots.figure(9, 3.4)
-    *spaces, time = page.subplots(1, 3, gridspec_kw={"left": 0.07, "right": 0.99, "bottom": 0.14, "wspace": 0.24})
+    *spaces, time = page.subplots(1, 3, gridspec_kw={"left": 0.085, "right": 0.99, "bottom": 0.14, "wspace": 0.24})
 
     def show(ax, case, label, sizes, errors):
         slope = f"order {order(sizes, errors):.1f}"

@@ -68,7 +68,7 @@ def stack(page: Any, count: int, left: float, right: float, bottom: float, top: 
         box = (left / width, (top - tall - i * (tall + gap)) / height, (right - left) / width, tall / height)
         axes.append(page.add_axes(box, sharex=axes[0] if axes else None))
         axes[-1].tick_params(labelbottom=i == count - 1)
-        axes[-1].locator_params(axis="y", nbins=5)
+        axes[-1].locator_params(axis="y", nbins=5 if tall > 1.2 else 3)
     return axes
 
 
@@ -80,26 +80,25 @@ def law_figure(
     The `sketch`, if there is one, holds the densities at `rows`.
     """
     dimension, title = law.mean.shape[1], TITLES.get(name, name)
+    measured = law.probabilities is None and observations and any(_channels(observations, axis) for axis in AXES)
+    count = dimension + bool(observations and np.isfinite(observations.values).any() and not measured)
     if sketch is None or dimension == 1:
-        apart = observations is not None and observations.h and not _channels(observations, "x")
-        count = dimension + bool(apart and law.probabilities is None)
         page = figure(7.5, 2.2 + 1.2 * count)
         axes = stack(page, count, 0.85, 7.3, 0.55, 1.8 + 1.2 * count)
-        if observations is not None and count > dimension:
-            data(axes[-1], observations, law.clock)
     else:
         values = sketch.values[list(rows).index(law.shown)]
         when = f"{title} at {law.clock.name(law.times[law.shown]).partition(' (')[0]}"
         if dimension == 2:
             page = figure(10, 4.2)
-            axes = stack(page, 2, 5.95, 9.8, 0.55, 3.8)
+            axes = stack(page, count, 5.95, 9.8, 0.55, 3.8)
             ax = page.add_axes((0.075, 0.13, 0.36, 0.775))
             filled = maps.density(ax, sketch, values, law.mean[: law.shown + 1], law.mean[law.shown + 1 :])
             colour_bar(filled, page.add_axes((0.447, 0.13, 0.012, 0.775)), "density")
             ax.set_title(when)
+            _legend(ax)
         else:
             page = figure(9, 6.6)
-            axes = stack(page, 3, 0.75, 8.8, 0.55, 3.1)
+            axes = stack(page, count, 0.75, 8.8, 0.55, 3.1)
             panels = [page.add_axes((0.083 + 0.325 * i, 0.6, 0.245, 0.335)) for i in range(3)]
             maps.marginals(panels, sketch, values)
             panels[0].set_title(f"{when}: marginal densities")
@@ -109,6 +108,8 @@ def law_figure(
     else:
         for axis in range(dimension):
             band(axes[axis], law, axis, observations)
+    if observations and count > dimension:
+        data(axes[-1], observations, law.clock)
     axes[0].set_title(title)
     _legend(axes[0])
     time_axis(axes[-1], law.clock)
@@ -189,7 +190,7 @@ def dots(ax: Any, times: np.ndarray, series: np.ndarray, clock: Clock, colour: s
     """Data, thinned evenly if they are many."""
     stride = -(-len(times) // (3 * BINS)) or 1
     label = f"{label} (1 in {stride})" if label and stride > 1 else label
-    size = 3 if len(times) < 400 else 1.5
+    size = 5 if len(times) < 60 else 3 if len(times) < 600 else 1.5
     ax.plot(clock.stamps(times[::stride]), series[::stride], ".", color=colour, ms=size, mew=0.3, label=label)
 
 
@@ -223,7 +224,7 @@ def _plain_powers(axis: Any) -> None:
     from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
     def power(value: float, _: Any) -> str:
-        return f"{value:g}" if 0.01 <= value <= 1e4 else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
+        return f"{value:g}" if 0.1 <= value <= 1e4 else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
 
     if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
         axis.set_major_formatter(power)

@@ -15,8 +15,8 @@ from mpi4py import MPI
 from scipy import sparse
 
 from zakai.operators.generator import Generator, peclet
-from zakai.operators.matrix import Inverse, Matrix
-from zakai.operators.space import Continuum, Density, Sketch, outside, scale_rows
+from zakai.operators.matrix import Inverse, Matrix, scale_rows
+from zakai.operators.space import Continuum, Density, Sketch, outside
 from zakai.parallel import largest, together
 
 CHUNK = 20_000  # cells at a time, where each has many points
@@ -223,7 +223,11 @@ class Elements(Continuum):
         if parts is None:
             return None
         nodes, dofs, values = (np.concatenate(part, axis=1) for part in zip(*parts))
-        return Sketch(nodes.T, ("line", "triangle", "tetra")[d - 1], dofs.T[:, pattern].reshape(-1, d + 1), values)
+        points, cells = nodes.T, dofs.T[:, pattern].reshape(-1, d + 1)
+        if d == 3:  # VTK's volumes have a sign
+            a, b, c = (points[cells[:, i]] - points[cells[:, 0]] for i in (1, 2, 3))
+            cells = np.where(np.vecdot(np.cross(a, b), c)[:, None] < 0, cells[:, [1, 0, 2, 3]], cells)
+        return Sketch(points, ("line", "triangle", "tetra")[d - 1], cells, values)
 
     def function(self, values: np.ndarray) -> Any:
         function = fem.Function(self.functionspace)
