@@ -196,10 +196,8 @@ def test_an_infinite_gramian_is_refused():
 
 def test_a_double_well_seen_through_a_square_hides_odd_measures():
     measures = {"odd": "sin(3*x)*exp(-2*x**2)", "even": "(4*x**2 - 1)*exp(-2*x**2)"}
-    symmetric, tilted = (
-        observability(Diffusion([[-2.5, 2.5]], [f"x - x**3 + {push}"], 0.7, "exp(-2*x**2)"), Path(h="x**2"), 1, measures=measures)
-        for push in (0, 0.3)
-    )  # fmt: skip
+    wells = [Diffusion([[-2.5, 2.5]], [f"x - x**3 + {push}"], 0.7, "exp(-2*x**2)") for push in (0, 0.3)]
+    symmetric, tilted = (observability(well, Path(h="x**2"), 1, measures=measures) for well in wells)
     assert symmetric.visibilities["odd"] < 1e-9 and symmetric.visibilities["even"] > 0.1
     x = np.array([[0.4], [1.1]])
     right, left = (symmetric.space.evaluate(symmetric.unobservable, side) for side in (x, -x))
@@ -230,7 +228,7 @@ def test_the_divergence_between_the_laws_of_the_data():
 
 def shared_eigenvalues():
     model = Diffusion([[0, 1], [0, 2]], ["0.3", "-0.2*y"], 0.5, "1 + x", boundary="reflecting")
-    found = observability(model, Path(h="x"), 0.5, modes=3, solver=Solver(cells=[20, 20], degree=3, substeps=2))
+    found = observability(model, Path(h="x"), 0.5, modes=3, solver=Solver(cells=[28, 28], degree=2, substeps=2))
     return found.eigenvalues, len(found.unobservable), found.space.comm.size
 
 
@@ -249,7 +247,7 @@ def test_a_result_on_a_mesh_saves_and_loads(tmp_path):
     assert {"observability.png", "modes.pvd"} <= set(loaded.summary["files"])
     assert_allclose(found.function(1).x.array, fields.point_data["mode_2"])
     x = np.array([[1.7, 0.4], [0.4, 1.7]])  # the room and the sensor are alike on either side of x = y
-    assert_allclose(*found.space.evaluate(found.modes, x).T, rtol=1e-2)
+    assert_allclose(*found.space.evaluate(found.modes, x).T, atol=0.02)
     assert len(found.unobservable) >= 2
 
 

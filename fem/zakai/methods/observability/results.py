@@ -10,7 +10,7 @@ import numpy as np
 from zakai.errors import InputError
 from zakai.methods.observability import plots
 from zakai.methods.observability.steering import Steering, steer
-from zakai.methods.stability.results import Saved
+from zakai.methods.saved import Saved
 
 if TYPE_CHECKING:
     from zakai.methods.observability.subspaces import Subspaces

@@ -85,9 +85,10 @@ def stability(
     errors |= dict(zip(found, mean.standard_error.T))
     fits = {name: _fit(problem.reported, means.replicates[..., i], means.floors[i]) for i, name in enumerate(found)}
     rates = {name: fit for name, fit in fits.items() if fit and name in DIVERGENCES}
+    error = max([means.error, *(each.error_estimate for each in (constant, conditional) if isinstance(each, Poincare))])
     return Stability(
         problem.reported, values, errors, rates, limits, steady, constant, conditional, means.example, means.space,
-        means.paths, means.error, problem.comm.size, time.perf_counter() - began,
+        means.paths, error, problem.comm.size, time.perf_counter() - began,
     )  # fmt: skip
 
 
