@@ -224,7 +224,8 @@ def _plain_powers(axis: Any) -> None:
     from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
     def power(value: float, _: Any) -> str:
-        return f"{value:g}" if 0.1 <= value <= 1e4 else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
+        plain = all(1e-3 < end < 1e5 for end in axis.get_view_interval())
+        return f"{value:g}" if plain else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
 
     if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
         axis.set_major_formatter(power)
