@@ -117,14 +117,14 @@ class Likelihood:
         return self._sum([series.adapt(self.named(point), steps, units, afresh) for series in self.series])
 
     def evaluate(
-        self, point: np.ndarray, fine: bool = True, gradient: bool = True, detailed: bool = False
+        self, point: np.ndarray, fine: bool = True, gradient: bool = True, detailed: bool = False, watched: bool = False
     ) -> Evaluation:
         """The evaluation on the frozen resolutions, with no check of their error."""
         self.evaluations += 1
-        steps = self._steps(point, gradient)
+        named, steps = self.named(point), self._steps(point, gradient)
         try:
             with np.errstate(all="ignore"):
-                found = self._sum([s.evaluate(self.named(point), steps, fine, detailed) for s in self.series])
+                found = self._sum([series.evaluate(named, steps, fine, detailed, watched) for series in self.series])
         except (InputError, Refusal, Unseen):
             return self._undefined()
         return found if found.value > -np.inf else self._undefined()
@@ -134,8 +134,9 @@ class Likelihood:
 
     def _sum(self, parts: list[Evaluation]) -> Evaluation:
         """Ranks that each solve alone must take the same decisions, so all get rank 0's figures."""
-        figures = float(sum(part.value for part in parts)), np.vstack([part.scores for part in parts])
-        return Evaluation(*self.comm.bcast(figures), tuple(table for part in parts for table in part.diagnostics))
+        value, scores = float(sum(part.value for part in parts)), np.vstack([part.scores for part in parts])
+        value, scores, roughness = self.comm.bcast((value, scores, max(part.roughness for part in parts)))
+        return Evaluation(value, scores, tuple(table for part in parts for table in part.diagnostics), roughness)
 
 
 def _require(free: tuple[str, ...], problems: list[Problem]) -> None:

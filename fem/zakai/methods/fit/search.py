@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ ROUNDS = 40
 CHEAP = 0.03  # the tolerance of the climb
 NEAR = 0.05  # standard errors from the maximum at which a climb ends, unless the tolerance allows more
 SLIGHT = 0.5  # a gain below this, and falling, is a plateau
+ROUGH = 0.25  # beyond this roughness a value may be high through error alone, and a climb must not follow it
 log = logging.getLogger("zakai")
 
 
@@ -70,7 +72,7 @@ class Search:
         self.offset, self._adapted = 0 * self.point, self.point
 
     def _coarse(self, detailed: bool = False) -> Evaluation:
-        found = self.likelihood.evaluate(self.point, fine=False, detailed=detailed)
+        found = self.likelihood.evaluate(self.point, fine=False, detailed=detailed, watched=True)
         if found.value == -np.inf:
             raise Refusal("the gradient cannot be found there")
         return found
@@ -81,12 +83,14 @@ class Search:
         return Chart(self.point, np.clip(10 / (found.spread + 1e-300), sizes, 100 * sizes), self._logged, self.bounds)
 
     def _climb(self, start: Evaluation) -> tuple[float, bool]:
-        """Climb on the coarse resolution. The gain, and whether the radius ended it."""
-        chart = self._chart(start)
+        """Climb on the coarse resolution. The gain, and whether the resolution should adapt before more."""
+        chart = Chart(self.point, 2 * self.likelihood.sizes(self.point, 1.0), self._logged, self.bounds)
 
         def gain(u: np.ndarray) -> tuple[float, np.ndarray]:
-            found = self.likelihood.evaluate(point := chart.point(u), fine=False)
-            log.info("log-likelihood %.10g at %s", found.value, point)
+            found = self.likelihood.evaluate(point := chart.point(u), fine=False, watched=True)
+            log.info("log-likelihood %.10g at %s, roughness %.2g", found.value, point, found.roughness)
+            if found.roughness > max(2.5 * start.roughness, ROUGH):
+                return -np.inf, 0 * u
             rise = found.value - start.value + self.offset @ (point - chart.origin)
             return rise, (found.gradient + self.offset) * chart.slope(point)
 
@@ -104,7 +108,7 @@ class Search:
         self._adapted, coarse, chart = self.point, self._coarse(), self._chart(fine)
         self.offset, metric = fine.gradient - coarse.gradient, information(fine.scores * chart.slope(self.point))
         if self._apart(chart, metric, fine.gradient) > 4 * self._near:
-            gain, limited = self._climb(Evaluation(coarse.value, fine.scores - self.offset / len(fine.scores)))
+            gain, limited = self._climb(replace(coarse, scores=fine.scores - self.offset / len(fine.scores)))
             if gain > (self._near**2 if limited else 2):
                 return None
             if gain > 0:

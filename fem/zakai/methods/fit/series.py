@@ -17,6 +17,7 @@ from zakai.operators.layout import Layout
 from zakai.operators.space import Space
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.gradient import scores
+from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, first_resolution
 from zakai.sweeps.sweep import Sweep
@@ -28,11 +29,15 @@ Named = Mapping[str, float]
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """A log-likelihood; its gradient as `scores` (stretches of time, parameters); and each series' diagnostics."""
+    """A log-likelihood; its gradient as `scores` (stretches of time, parameters); and each series' diagnostics.
+
+    `roughness` is the monitor's worst, if the evaluation was watched.
+    """
 
     value: float
     scores: np.ndarray
     diagnostics: tuple[dict[str, np.ndarray], ...] = ()
+    roughness: float = 0.0
 
     @property
     def gradient(self) -> np.ndarray:
@@ -71,7 +76,12 @@ class Series:
         self.error, self.unknowns = np.nan, 0
 
     def problem(self, parameters: Named) -> Problem:
-        return replace(self._problem, model=self._problem.model.replace(start=self._start, parameters=parameters))
+        """The problem with some parameters changed."""
+        problem = replace(self._problem, model=self._problem.model.replace(start=self._start, parameters=parameters))
+        prior, domain = problem.model.prior, getattr(problem.model, "domain", None)
+        if isinstance(domain, Box) and isinstance(prior, Field) and prior.names & set(parameters):
+            first_resolution(problem, self._solver)  # refuses a prior that has ceased to decay
+        return problem
 
     def scout(self, parameters: Named, tolerance: float) -> None:
         """Freeze a new resolution on which the laws look smooth enough for a tolerance, with no finer run to check."""
@@ -98,15 +108,11 @@ class Series:
 
     def sweep(self, parameters: Named, fine: bool) -> Sweep:
         """A sweep on a frozen resolution."""
-        problem = self.problem(parameters)
-        prior, domain = problem.model.prior, getattr(problem.model, "domain", None)
-        if isinstance(domain, Box) and isinstance(prior, Field) and prior.names & set(parameters):
-            first_resolution(problem, self._solver)  # refuses a prior that has ceased to decay
-        return self._frozen[fine].sweep(problem, self._solver, fine)
+        return self._frozen[fine].sweep(self.problem(parameters), self._solver, fine)
 
-    def evaluate(self, parameters: Named, steps: Named, fine: bool, detailed: bool) -> Evaluation:
+    def evaluate(self, parameters: Named, steps: Named, fine: bool, detailed: bool, watched: bool) -> Evaluation:
         """The evaluation on a frozen resolution. `detailed` adds stretches of time and, if `fine`, diagnostics."""
-        found = _evaluate(sweep := self.sweep(parameters, fine), steps, detailed)
+        found = _evaluate(sweep := self.sweep(parameters, fine), steps, detailed, watched)
         while depth := sweep.deeper():
             sweep = replace(self._frozen[fine], depth=depth).sweep(sweep.problem, self._solver, fine)
             found = _evaluate(sweep, steps, detailed)
@@ -118,18 +124,22 @@ def _freeze(resolution: Resolution, space: Space | None = None) -> Resolution:
     return replace(resolution, layout=Frozen(space), depth=resolution.depth + DEEPER * (resolution.depth < 34))
 
 
-def _evaluate(sweep: Sweep, steps: Named, detailed: bool) -> Evaluation:
+def _evaluate(sweep: Sweep, steps: Named, detailed: bool, watched: bool = False) -> Evaluation:
     """One forward sweep, and one backward if there are `steps`."""
+    monitor = Monitor(sweep.space, sweep.timeline) if watched else None
     diagnostics = Diagnostics(sweep) if detailed and sweep.final else None
     for block in sweep.forward(keep=bool(steps)):
         if diagnostics:
             diagnostics.add(block)
+        if monitor:
+            monitor.watch(block)
     found = np.zeros((1, len(steps)))
     if steps and sweep.trouble is None:
         stretches = min(sweep.problem.count // 2 + 1, (4 if sweep.space.size < 3000 else 16) * (len(steps) + 2))
         found = scores(sweep, steps, stretches if detailed else 1)
     sound = sweep.trouble is None and np.isfinite(sweep.log_evidence + found.sum())
-    return Evaluation(sweep.log_evidence if sound else -np.inf, found, (diagnostics.table(),) if diagnostics else ())
+    tables, roughness = (diagnostics.table(),) if diagnostics else (), monitor.roughness.max() if monitor else 0.0
+    return Evaluation(sweep.log_evidence if sound else -np.inf, found, tables, float(roughness))
 
 
 def _informative(problem: Problem) -> Samples | Path:
