@@ -111,6 +111,8 @@ def test_rates_from_a_file(case):
         ("version=1", DATED, "time_unit"),
         ("observations.time_unit=day", "t,value\n20240131,1\n", "may be a date"),
         ("observations.time_unit=hour", "t,value\n45293.5,1\n", "spreadsheet's day number.*epoch"),
+        ("observations.time_unit=day", "t,value\n45293,1\n", "spreadsheet's day number"),
+        ("observations.time_unit=hour", "t,value\n1706702400,1\n", "Unix time"),
         ("observations.epoch=exel", DATA, "did you mean 'excel'"),
         ("observations.epoch=excel", "t,value\n45293.5,1\n60,2\n", "line 3, column 't'.*out of the range"),
         ("observations.epoch=unix", "t,value\n1706702400000,1\n", "out of the range of unix"),

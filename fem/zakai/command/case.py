@@ -32,6 +32,7 @@ ERRORS = ("noise", "ellipse", "degrees_of_freedom", "correlation")  # of positio
 READING = ("decimal", "date_order", "epoch", "time_zone", "missing", "encoding")
 REQUESTS = ("expectations", "fields", "probes")
 SERIALS = (25569, 62094)  # 1970 and 2070, as spreadsheets count days
+UNIX = 3e8  # seconds from 1970 to 1979
 MAX_RATES = 100_000_000
 
 
@@ -265,8 +266,9 @@ class Case:
         if "time_unit" in keys and not isinstance(times, Dates):
             remedy = "if it is a plain number, remove time_unit"
             table.refuse(time, [_packed(times)], f'may be a date; if so, set date_order = "ymd"; {remedy}')
-            serial = SERIALS[0] < times.min() <= times.max() < SERIALS[1] and self.clock != Clock(unit="day")
+            serial = SERIALS[0] < times.min() <= times.max() < SERIALS[1]
             table.refuse(time, [serial], f'may be a spreadsheet\'s day number; if so, set epoch = "excel"; {remedy}')
+            table.refuse(time, [times.min() > UNIX], f'may be Unix time; if in seconds, set epoch = "unix"; {remedy}')
         values = [table.numbers(name) for name in channels]
         if "position" in keys:
             for name, degrees, limit in zip(channels, values, (360, 90)):

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -69,6 +70,8 @@ class Field:
 
         On a chain of `states` states a list holds one value a state. `allow` admits one infinity.
         """
+        if states and self._table.shape == (states,):
+            return self._finite(self._table[x[0].astype(int)], x, values, allow)
         result = self._evaluate(x, values)
         if isinstance(result, list):
             if len(result) != max(states, 1) or any(isinstance(entry, list) for entry in result):
@@ -79,6 +82,12 @@ class Field:
             else:
                 result = np.select([x[0] == i for i in range(states)], result) if states else result[0]
         return self._finite(np.asarray(result, dtype=float), x, values, allow)
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        """The entries of a list of plain numbers; else none."""
+        listed = isinstance(self.source, list | tuple) or (isinstance(self.source, np.ndarray) and self.source.ndim)
+        return np.array(self.source if listed and all(isinstance(entry, Real) for entry in self.source) else (), float)
 
     def tensor(self, x: np.ndarray, values: Values) -> np.ndarray:
         """The field with the points on its last axis: of shape (n,), (d, n) or (d, p, n)."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import ceil, log, log2
 
 import numpy as np
+from scipy import sparse
 
 from zakai.operators.generator import Generator
 
@@ -26,7 +27,8 @@ class Dense:
         bits = min(_costs(generator, depth, gaps, steps).items(), key=lambda option: option[1])[0]
         self._distinct, self._bits = set() if bits else set(gaps.tolist()), bits or 4
         self._matrices: dict[float, np.ndarray] = {}
-        self.q = generator.matrix.rows if generator.mass is None and generator.size > 100 else generator.dense()
+        few = generator.mass is None and generator.size > 100 and generator.matrix.rows.nnz < generator.size**2 / 10
+        self.q = generator.matrix.rows if few else generator.dense()
         self.norm = float(abs(self.q).sum(1).max())
 
     @staticmethod
@@ -63,13 +65,19 @@ class Dense:
         step = time / 2**squarings
         # On a chain, adding the largest rate leaves no negative term.
         shift = 0.0 if self.generator.dimension else self.norm / 2
-        term = np.eye(self.generator.size)
-        found, size, k = term.copy(), 0.0, 0
+        size, terms, found = 0.0, 0, np.eye(self.generator.size)
         while size > -self._reach:
-            k += 1
-            term = (self.q @ term + shift * term) * (step / k)
-            found += term
-            size += log(step * self.norm / k + 1e-300)
+            terms += 1
+            size += log(step * self.norm / terms + 1e-300)
+        # Horner's rule; where a product is dear, in the fourth power (Paterson and Stockmeyer).
+        powers = [found, (self.q + shift * (sparse.eye_array(len(found)) if sparse.issparse(self.q) else found)) * step]
+        while len(powers) < 5 and not sparse.issparse(self.q):
+            powers.append(powers[-1] @ powers[1])
+        stride = len(powers) - 1
+        for first in reversed(range(0, terms, stride)):
+            shares = np.cumprod([1, *(1 / np.arange(first + 1, first + stride + 1))])
+            found = powers[-1] if first + stride >= terms and stride > 1 else powers[-1] @ found
+            found = sum((share * power for share, power in zip(shares, powers[:-1])), shares[-1] * found)
         found /= found.sum(1, keepdims=True)
         for _ in range(squarings):
             found = _multiply(found, found)
