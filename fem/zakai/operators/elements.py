@@ -45,7 +45,8 @@ class Elements(Continuum):
         p, f = ufl.TestFunction(space), ufl.TrialFunction(space)
         self._constants = c, a, diffusion = [fem.Constant(mesh, np.zeros((d,) * rank)) for rank in range(3)]
         integrand = p * (c * f + ufl.dot(a, ufl.grad(f))) + ufl.dot(ufl.grad(p), diffusion * ufl.grad(f))
-        self._order = int(2 * degree + d * (mesh.geometry.cmaps[0].degree - mesh.ufl_cell().is_simplex))
+        bend = mesh.geometry.cmaps[0].degree  # past quadratic simplices, an exact rule costs far more than it gains
+        self._order = int(2 * degree + d * (min(bend - 1, 1) if mesh.ufl_cell().is_simplex else bend))
         self._form = fem.form(integrand * ufl.dx(degree=self._order), jit_options={"timeout": 600})
         self._terms: dict[tuple[int, int | None], sparse.csr_array] = {}
 
