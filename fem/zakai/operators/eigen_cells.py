@@ -1,10 +1,10 @@
-"""Meshes for eigenfunctions: their separate parts, and grading toward their corners. Nothing is collective."""
+"""Meshes for eigenfunctions: their separate parts, exact integrals, and grading toward their corners."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import basix
 import numpy as np
-from scipy import sparse
 
 from zakai.descriptions.cells import Cells
 from zakai.descriptions.topology import boundary, facets, find_sets, lagrange, number_sets, vertices
@@ -15,13 +15,16 @@ LEVELS = 30  # halvings toward a corner
 
 def parts(cells: Cells) -> np.ndarray:
     """For each cell, the number of its connected part."""
-    from scipy.sparse.csgraph import connected_components
-
     sides = facets(cells)
     numbers, first = number_sets(sides.reshape(-1, sides.shape[2]))
-    cell = np.arange(len(numbers)) // sides.shape[1]
-    links = sparse.coo_array((np.ones(len(cell)), (cell, cell[first[numbers]])), shape=(len(sides),) * 2)
-    return connected_components(links, directed=False)[1]
+    cell, root = np.arange(len(numbers)) // sides.shape[1], np.arange(len(sides))
+    links = np.array([cell, cell[first[numbers]]])
+    while (links := np.sort(root[links], axis=0)).size:  # SciPy's search would take longer to import
+        np.minimum.at(root, links[1], links[0])
+        while (root != (above := root[root])).any():
+            root = above
+        links = links[:, root[links[0]] != root[links[1]]]
+    return np.unique(root, return_inverse=True)[1]
 
 
 def node_parts(cells: Cells, space: Any) -> np.ndarray:
@@ -36,6 +39,18 @@ def sizes(cells: Cells) -> np.ndarray:
     element = lagrange(cells.kind, cells.degree)
     slopes = element.tabulate(1, element.points.mean(0, keepdims=True))[1:, 0, :, 0]
     return abs(np.linalg.det(slopes @ cells.points[cells.nodes]))
+
+
+def quadrature(cells: Cells, space: Any, functions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """This rank's points (d, q) and weights of a rule for products of two functions, and these there. Collective."""
+    points, weights = basix.make_quadrature(space.element.cell_type, 2 * space.degree + 2)
+    corners = cells.points[cells.nodes[space.mesh.topology.original_cell_index[: len(space.dofs)]]]
+    shapes = lagrange(cells.kind, cells.degree).tabulate(1, points)[..., 0]
+    slopes = shapes[1:, :1] if corners.shape[1] == space.dimension + 1 else shapes[1:]
+    volumes = abs(np.linalg.det(np.einsum("kqg,cgi->cqik", slopes, corners, optimize=True))) * weights
+    basis = space.element.tabulate(0, points)[0, ..., 0]
+    values = [(space.function(function).x.array[space.dofs] @ basis.T).ravel() for function in functions]
+    return (shapes[0] @ corners).reshape(-1, space.dimension).T, volumes.ravel(), np.array(values)
 
 
 def graded(cells: Cells, kinds: Mapping[str, str], degree: int, error: float) -> Cells:

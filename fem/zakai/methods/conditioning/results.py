@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from zakai.operators.space import Space
     from zakai.sweeps.control import Converged
 
+CURVE = 5  # probes on a line from which the drift is drawn
+
 
 class Conditioned:
     """A conditioned process: its `law` at `times`, its `initial` law, and the `log_evidence` log prior(H).
@@ -111,12 +113,30 @@ class Conditioned:
             report.paths(self.paths, self.space)
         if len(self.probes):
             report.table("probes", self.probe_table())
+        if self.drift.shape[2] == 1 and len(self.probes) >= CURVE:
+            report.picture("drift", self._drift_figure)
         if self.space.states:
             report.table("rates", self._rate_table())
         elif self._fields:
             futures = np.array([future for future, _ in self._fields.values()])
             report.fields("h", self.times[list(self._fields)], self.space.sketch(futures), ["h"])
         report.summary |= self.summary()
+
+    def _drift_figure(self) -> Any:
+        """On a line, the drift through the probes at a few times."""
+        from matplotlib import colormaps
+
+        from zakai.methods import plots
+
+        page, order = plots.figure(7.5, 4.2), np.argsort(self.probes[:, 0])
+        (ax,), rows = plots.stack(page, 1, 0.85, 7.3, 0.55, 3.8), np.flatnonzero(np.isfinite(self.drift).any((1, 2)))
+        rows = rows[np.unique(np.linspace(0, len(rows) - 1, min(len(rows), 6)).round().astype(int))]
+        for row, colour in zip(rows, colormaps["viridis"](np.linspace(0, 0.85, len(rows)))):
+            label = self.law.clock.name(self.times[row])
+            ax.plot(self.probes[order, 0], self.drift[row, order, 0], ".-", color=colour, linewidth=1.1, label=label)
+        ax.set(title="Conditioned drift", xlabel="x", ylabel="drift")
+        ax.legend()
+        return page
 
     def _rate_table(self) -> dict[str, np.ndarray]:
         """Each jump's rate at the kept ones among `times`."""

@@ -28,7 +28,7 @@ class Portrait:
 
     def __init__(self, solution: Solution) -> None:
         self._solution, space, d = solution, solution.space, solution.space.dimension
-        modes = solution.right.real[:SHOWN]
+        law, modes = solution.conditioned, solution.right.real[:SHOWN]
         self.labels = [*(f"psi_{k + 1}" for k in range(len(modes))), "quasi_stationary", "conditioned"]
         self.values = np.vstack([modes, solution.density, solution.density * solution.first])
         self.sketch = space.sketch(self.values)
@@ -36,6 +36,9 @@ class Portrait:
             self.values = np.hstack(space.comm.allgather(self.values))
             return
         self._bounds = np.array([a[[0, -1]] for a in space.axes]) if isinstance(space, Grid) else model.domain.bounds
+        self._level = np.array(
+            [round(z, 2 - int(np.floor(np.log10(sd)))) + 0.0 for z, sd in zip(law.mean[0, 2:], law.sd[0, 2:])]
+        )
         self._places, inside = self._lattice(CURVE if d == 1 else ARROWS)
         self._places = self._places[inside]
         read = np.array([space.evaluate(solution.firsts, self._places, axis) for axis in (None, *range(d))])
@@ -51,7 +54,7 @@ class Portrait:
         """Even points over the first two axes, and which of them are in the domain."""
         space: Any = self._solution.space
         axes = [low + (high - low) * (np.arange(count) + 0.5) / count for low, high in self._bounds[:2]]
-        axes += [self._solution.conditioned.mean[0, 2:]] * (space.dimension == 3)
+        axes += [self._level] * (space.dimension == 3)
         points = np.array(np.meshgrid(*axes, indexing="ij")).reshape(space.dimension, -1).T
         if isinstance(space, Grid):
             return points, np.ones(len(points), bool)
@@ -86,11 +89,9 @@ class Portrait:
     def _maps(self, title: str) -> Any:
         page, sketch = plots.figure(11, 3.9), self.sketch
         assert sketch is not None
-        title += (
-            f", and the drift at z = {self._solution.conditioned.mean[0, 2]:.2g}"
-            if len(self._bounds) == 3
-            else ", and the drift"
-        )
+        title += ", and the drift"
+        if len(self._bounds) == 3:
+            page.text(0.06, 0.01, f"Cut at z = {self._level[0]:.3g}", color=plots.GREY)
         for i, name in enumerate([title, *(f"{law.capitalize()} density" for law in LAWS)]):
             ax = page.add_axes((0.06 + 0.328 * i, 0.13, 0.225, 0.76))
             plots.colour_bar(self._fill(ax, i), page.add_axes((0.292 + 0.328 * i, 0.13, 0.008, 0.76)), "")

@@ -136,13 +136,16 @@ class Solution:
         self.values = np.array([found[part].values[k] for _, part, k in chosen])
         self.right = np.array([self._spread(part, found[part].right[k]) for _, part, k in chosen])
         self.density = self._spread(self.home, home.left.clip(0) if space.states else home.left)
-        weights = space.measure(self.density)
-        mass, overlap = total(space.comm, [weights.sum(), weights @ self.right[0].real])
+        x, weights, psi = space.nodes, space.weights(self.density), self.right[0].real
+        if isinstance(self.layout, MeshLayout):  # sums over the nodes would halve the moments' order
+            x, volumes, (density, psi) = eigen_cells.quadrature(self.layout.cells, space, np.array([self.density, psi]))
+            weights = volumes * density
+        mass, overlap = total(space.comm, [weights.sum(), weights @ psi])
         self.density /= mass
         self.right[0] *= mass / overlap
         self.first = self.right[0].real
-        self.quasi_stationary = self._law(weights / mass, self.density)
-        self.conditioned = self._law(weights / mass * self.first, self.density * self.first)
+        self.quasi_stationary = self._law(x, weights / mass, self.density)
+        self.conditioned = self._law(x, weights * psi / overlap, self.density * self.first)
         self.firsts = np.sum([self._spread(part, modes.right[0].real) for part, modes in enumerate(found)], axis=0)
         read = self._gauge(self.firsts)
         self.psi, self.drift, self.heights = self._gauge(self.first)[0], np.zeros((len(self.probes), 0)), read[0]
@@ -155,14 +158,14 @@ class Solution:
         lines = self.space.lines if isinstance(self.space, Grid) else ()
         return np.array([np.ptp(line.edges) * line.periodic for line in lines] or [0.0] * self.space.dimension)
 
-    def _law(self, weights: np.ndarray, density: np.ndarray) -> Law:
-        """A law for all time, as one row. Its moments along a periodic axis are circular."""
+    def _law(self, x: np.ndarray, weights: np.ndarray, density: np.ndarray) -> Law:
+        """A law for all time, as one row, from weights at points x. Periodic axes have circular moments."""
         space = self.space
-        mean = total(space.comm, space.nodes @ weights)
-        sd = np.sqrt(abs(total(space.comm, (space.nodes - mean[:, None]) ** 2 @ weights)))
+        mean = total(space.comm, x @ weights)
+        sd = np.sqrt(abs(total(space.comm, (x - mean[:, None]) ** 2 @ weights)))
         for axis in np.flatnonzero(self._periods):
             low, turn = self.model.domain.bounds[axis, 0], self._periods[axis] / (2 * np.pi)  # type: ignore[attr-defined]
-            angle = (space.nodes[axis] - low) / turn
+            angle = (x[axis] - low) / turn
             pull = complex(*total(space.comm, np.array([np.cos(angle), np.sin(angle)]) @ weights))
             mean[axis] = low + turn * (np.angle(pull) % (2 * np.pi) if abs(pull) > 1e-9 else np.pi)
             sd[axis] = turn * np.sqrt(-2 * np.log(np.clip(abs(pull), 1e-9, 1)))
