@@ -120,7 +120,7 @@ def _projection(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str, r
     nodes, axes, kernels = dual.space.nodes[:2], [], []
     for x in nodes:
         axes.append(np.linspace(*np.quantile(x[_seen(fields).any(0)], [0, 1]) + [-1e-9, 1e-9], 60))
-        width = np.ptp(axes[-1]) / 20
+        width = np.ptp(axes[-1]) * max(0.03, 0.8 / len(x) ** (1 / 3))
         kernels.append(np.exp(-np.square((axes[-1][:, None] - x) / width) / 2) / (width * np.sqrt(2 * np.pi)))
     law = dual.filter[row]
     weights = law * dual.state[row] if name == "state" else getattr(dual, name)[row]

@@ -82,8 +82,13 @@ class Dual:
         found = {"state": self.state[rows], "state_standard_error": self.standard_errors["state"][rows]}
         found |= _channels("sensitivity", self.sensitivity[rows])
         found |= _channels("sensitivity", self.standard_errors["sensitivity"][rows], "_standard_error")
-        measures = {"filter": self.filter, "costate": self.costate}
-        return found | {name: self.space.density(w[rows]) for name, w in measures.items() if w is not None}
+        found["filter"] = self.space.density(self.filter[rows])
+        if self.costate is not None:
+            # A product of weights with a function is right only weakly, so this part is taken as one of densities.
+            factor = 2 * (self.state[rows] - self.mean[rows, None])
+            rest = self.space.density(self.costate[rows] - factor * self.filter[rows])
+            found["costate"] = factor * found["filter"] + rest
+        return found
 
     def probe_table(self) -> dict[str, np.ndarray]:
         """The columns of probes.csv: the fields at each time and probe."""

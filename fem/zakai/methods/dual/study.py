@@ -57,7 +57,7 @@ class Study:
             problem = replace(problem, times=joined(times, self.record.times) if self.record else times)
         steps = split * ((problem.finish - problem.start) / self.step + len(problem.reported))
         require_memory(self.space.size, len(problem.observations.h), self.solver, steps * (times is None), steps, 0)
-        depth = min(log(1e3 / self.solver.tolerance) + 20 * bool(self.space.states), 36)
+        depth = min(log(20 * steps / self.solver.tolerance) + 20 * bool(self.space.states), 36)
         return Batch(problem, self.space, self.step, split, depth, self.solver.petsc)
 
     def exact_costs(self) -> Estimate:
