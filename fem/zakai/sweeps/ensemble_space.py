@@ -82,15 +82,17 @@ def _watch(
     """Where the filters of these paths are rough, or reach an open side."""
     monitor, values = Monitor(batch.space, batch.timeline), constants(batch.problem.model, batch.problem.start)
 
-    def watch(steps: list[Step]) -> np.ndarray:
-        parts = [np.stack([getattr(s, name) for s in steps], 1) for name in ("ahead", "weight", "totals")]
+    def watch(steps: list[Step], first: int = 0) -> np.ndarray:
+        parts = [np.stack([getattr(s, name) for s in steps[first:]], 1) for name in ("ahead", "weight", "totals")]
+        parts[1] *= batch.space.alive  # what has reached a side is a spike there, which no cells would smooth
         for path in zip(*parts):
-            monitor.watch(Block(range(len(batch)), *path))
+            monitor.watch(Block(range(first, len(batch)), *path))
         return np.array([s.increments for s in steps])
 
     drawn = watch(list(batch.forward(innovations, drawn=True)))
     for prior in priors:
-        watch(list(batch.forward(drawn, batch.space.law(prior, values))))
+        steps = list(batch.forward(drawn, batch.space.law(prior, values)))
+        watch(steps, batch.timeline.moved * isinstance(prior, Point))
     further = [watch(list(batch.forward(rises))) for rises in others]
     monitor.lost /= innovations.shape[1] * (1 + len(priors) + len(further))
     return monitor
