@@ -36,7 +36,10 @@ def write_case(folder, kind, rows=24):
 
 
 def main(number, sweep, block, *arguments):
-    """The last rank gets signal `number` in a block of the reported run's sweep. Rank 0 lists its blocks."""
+    """The last rank gets signal `number` in a block of the reported run's `sweep`, or while "writing" after it.
+
+    Rank 0 lists its blocks.
+    """
     from mpi4py import MPI
 
     from zakai.command.main import main
@@ -55,6 +58,12 @@ def main(number, sweep, block, *arguments):
             os.kill(os.getpid(), int(number))
         add(self, part)
 
+    def write(*arguments, **keys):
+        if sweep == "writing" and seen.count(("forward", True)) == int(block):
+            os.kill(os.getpid(), int(number))
+        write_array(*arguments, **keys)
+
+    write_array, np.lib.format.write_array = np.lib.format.write_array, write
     Moments.add, sys.argv[1:] = spy, arguments
     main()
 

@@ -1,21 +1,27 @@
 """Jobs that are killed, and resumed."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
+import tracemalloc
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import jobs
 import zakai
 from zakai.methods.moments import Moments
 from zakai.sweeps import checkpoint, sweep
 from zakai.sweeps.control import Difference, converge
+from zakai.sweeps.flow import Flow
 from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import first_resolution
 
 OFTEN = ("--set", "solver.checkpoint_seconds=1e-9")
 SAVED = Path(".zakai-checkpoint", "checkpoint.npz")
@@ -44,17 +50,15 @@ def same(a, b, within):
     ("kind", "before", "after", "number", "where"),
     [
         ("grid", 1, 2, signal.SIGKILL, "backward"),
-        ("grid", 2, 1, signal.SIGTERM, "forward"),
-        ("mesh", 2, 1, signal.SIGKILL, "backward"),
-        ("mesh", 1, 2, signal.SIGTERM, "forward"),
-        ("chain", 2, 1, signal.SIGKILL, "forward"),
-        ("chain", 1, 2, signal.SIGTERM, "backward"),
+        ("mesh", 2, 1, signal.SIGTERM, "forward"),
+        ("chain", 1, 2, signal.SIGKILL, "writing"),
     ],
 )
 def test_a_killed_run_resumes_on_other_ranks(tmp_path, kind, before, after, number, where):
     case, out = jobs.write_case(tmp_path, kind, 8 if kind == "chain" else 16), tmp_path / "out"
     first = launch(before, case, out, *OFTEN * (number == signal.SIGKILL), stop=(int(number), where, 2))
     assert first.returncode and (out / SAVED).exists() and not (out / "summary.json").exists(), first.stderr
+    assert (out / SAVED).with_suffix(".part").exists() == (where == "writing")
     if number == signal.SIGTERM:
         assert first.returncode == 143 and first.stderr.count("--resume continues") == 1
     second = launch(after, case, out, "--resume")
@@ -65,13 +69,19 @@ def test_a_killed_run_resumes_on_other_ranks(tmp_path, kind, before, after, numb
     same(out, tmp_path / "whole", 1e-7)
 
 
-def test_mpirun_forwards_sigterm(tmp_path):
-    case, out = jobs.write_case(tmp_path, "grid", 400), tmp_path / "out"
-    command = ["mpirun", "-n", "2", sys.executable, jobs.__file__, "0", "never", "1", "smooth", case, "--out", out]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
-        assert job.stdout.readline().startswith("block")
+def test_the_slurm_script_saves_and_queues_itself_again(tmp_path):
+    case, out, root = jobs.write_case(tmp_path, "grid", 20_000), tmp_path / "out", Path(__file__).parents[1]
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    slurm = {"SLURM_SUBMIT_DIR": str(root), "SLURM_NTASKS": "2", "SLURM_JOB_ID": "7"}
+    keys = {"env": os.environ | slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, "text": True}
+    command = [root / "run/job.slurm", "smooth", case, "--out", out, *OFTEN]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **keys) as job:
+        while not (out / SAVED).exists() and job.poll() is None:
+            time.sleep(0.02)
         job.terminate()
-        assert "--resume continues" in job.communicate(timeout=120)[1]
+        printed, errors = job.communicate(timeout=240)
+    assert errors.count("--resume continues") == 1 and printed.endswith("requeue 7\n") and job.returncode == 143
     assert (out / SAVED).exists()
 
 
@@ -135,6 +145,46 @@ def test_a_cut_anywhere_in_the_refinement_loses_one_block(tmp_path, cut):
             assert np.allclose(list(a.weights.values()), list(b.weights.values()), 0, 1e-12)
         assert np.allclose(found.diagnostics["residual_0"], whole.diagnostics["residual_0"], 0, 1e-12)
         assert found.log_evidence == pytest.approx(whole.log_evidence, abs=1e-11)
+
+
+def test_a_mesh_resumes_with_its_refined_cells(tmp_path, cut):
+    model = zakai.Diffusion(zakai.Polygon([[-2, -1], [2, -1], [-1, 1.5]]), ["y/4", "-x/3"], 0.3)
+    data = zakai.Samples([0, 0.2, 0.5], [0.3, 0.1, 0.4], "x + y/3", 0.06)
+
+    def job(folder, resume=False):
+        solver = zakai.Solver(checkpoint=folder, checkpoint_seconds=1e-9, resume=resume)
+        return lambda: zakai.smooth(model, data, solver=solver)
+
+    whole, count = cut(job(None))
+    cut(job(tmp_path), count)
+    found, rest = cut(job(tmp_path, True))
+    assert count > 8 and rest == 1 and found.unknowns == whole.unknowns
+    assert np.allclose(found.law.mean, whole.law.mean, 0, 1e-6)
+
+
+def test_over_its_budget_the_smoother_needs_the_root_of_the_memory_and_linear_work(monkeypatch):
+    monkeypatch.setattr(sweep, "BLOCK", 2**10)
+    rates = sparse.diags_array([np.full(3999, 8.0), np.full(3999, 11.0)], offsets=[-1, 1])
+    model, advance, steps = zakai.Chain(rates), Flow.advance, [0]
+
+    def counted(*arguments):
+        steps[0] += 1
+        return advance(*arguments)
+
+    def measure(rows, memory):
+        problem = Problem(model, zakai.Samples(np.arange(rows) / 1e4, np.sin(np.arange(rows)), "sin(x/9)", 9))
+        solver, steps[0] = zakai.Solver(memory=memory), 0
+        run = first_resolution(problem, solver).sweep(problem, solver)
+        tracemalloc.start()
+        first = [block.law[0, 0] for sweep in (run.forward(keep=True), run.backward()) for block in sweep][-1]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, steps[0] / rows, first
+
+    monkeypatch.setattr(Flow, "advance", counted)
+    kept, short, long = measure(100, 2), measure(100, 1e-6), measure(1000, 1e-6)
+    assert short[2] == kept[2] and short[0] < kept[0] / 2
+    assert long[0] < 3.5 * short[0] and long[1] <= 3
 
 
 def test_any_method_resumes_by_rounds(tmp_path):

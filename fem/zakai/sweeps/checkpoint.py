@@ -120,8 +120,8 @@ class Search:
         return bool(self.start)
 
     def round(self, control: Any, linked: bool = False) -> None:
-        """A round begins. If it is `linked` to the answers before it, and they are saved, they stay so."""
-        if self.job and not (linked and self.runs):
+        """A round begins. If it is `linked` to the answers before it, a resumed search starts at those."""
+        if self.job and not linked:
             self.start, self.runs = plain(control, "problem", "solver", "first", "options"), []
 
 
@@ -213,7 +213,9 @@ class Job:
             return
         clock = time.monotonic()
         since, late, stopped = largest(self.comm, [clock - self._polled, clock - self._due, bool(self._timer)])
-        self._skip = self._wait = 1 if now else int(np.clip(self._skip * POLL / (since + 1e-9), 1, 2 * self._skip))
+        self._skip = self._wait = (
+            1 if now else int(np.clip(self._skip * POLL / (since + 1e-9), 1, min(2 * self._skip, 1e6)))
+        )
         self._polled = clock
         if late >= 0 or stopped:
             if self._timer:
