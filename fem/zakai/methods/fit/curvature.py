@@ -34,7 +34,7 @@ class Curvature:
         self.held = self._outward * gradient > 0
         matrix = np.zeros((len(gradient),) * 2)
         for i in np.flatnonzero(~self.held):
-            direction = np.eye(len(gradient))[i] / max(guess[i], 1) ** 0.5
+            direction = np.eye(len(gradient))[i] / max(guess[i], 9) ** 0.5
             matrix[i] = self._along(0 * gradient, direction, self._step, False, gradient) / direction[i]
         self._moving = ~self.held & (abs(np.diag(matrix)) > flatness(precision))
         self._scale = np.eye(len(gradient))[:, self._moving] / abs(np.diag(matrix))[self._moving] ** 0.5

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -84,6 +85,10 @@ class Likelihood:
             self._check(self.start)
         if not (abs(point - self._checked[:, 0]) <= self._checked[:, 1]).any(0).all():
             try:
+                # On the cells at hand, an undefined model cannot pass for a box that is too small.
+                with suppress(Refusal, Unseen), np.errstate(all="ignore"):
+                    for series in self.series:
+                        series.evaluate(self.named(point), {}, fine=False, detailed=False, watched=False)
                 self._check(point)
             except InputError:
                 return self._undefined()

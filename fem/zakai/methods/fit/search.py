@@ -137,7 +137,7 @@ class Search:
             if self.distance <= self.precision or self.distance > 0.9 * before or not left:
                 break
             u = self._step(chart, u, step, self.fine.value - 0.1)
-        close = curvature.length(u) < max(0.3, 5 * self._near)
+        close = curvature.length(u) < max(0.3, 5 * self._near) and abs(u).max() < max(0.005, self.precision)
         return self.distance <= self._near and close and not curvature.released(gradient)
 
     def _apart(self, chart: Chart, metric: np.ndarray, gradient: np.ndarray) -> float:
