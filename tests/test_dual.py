@@ -75,11 +75,11 @@ def test_a_chain_matches_a_tree_at_the_start_and_along_the_path():
         state, sensitivity, control, _ = exact(laws[row], HORIZON - found.times[row])
         assert found.state[row] == pytest.approx(state, abs=5e-3)
         assert found.control[row, 0] == pytest.approx(control, abs=5e-3)
-        assert found.sensitivity[row, 0] == pytest.approx(sensitivity, abs=1e-2)
-        assert abs(sensitivity).max() > 0.04
+        assert found.sensitivity[row, 0] == pytest.approx(sensitivity, abs=5e-3)
+    assert abs(found.sensitivity[0]).max() > 0.1
     cost = exact(PRIOR, HORIZON)[3]
     assert [found.cost, found.expected_variance] == pytest.approx([cost, cost], abs=5e-3)
-    assert found.cost != found.expected_variance and found.linear_cost > cost + 0.01
+    assert found.cost != found.expected_variance and found.linear_cost > cost + 5e-3
     assert found.error_estimate <= 5e-3 and (found.state[-1] == pytest.approx(F)) and not found.sensitivity[-1].any()
 
 
@@ -101,8 +101,7 @@ def test_the_costs_converge_at_second_order():
     for batch in (batch_of(CHAIN, SENSOR, steps) for steps in (1, 2)):
         found = samples.costs(batch, control, increments([batch.edges], 2, 2**15, 0)[0], 0.5)
         errors.append([found["cost"] - cost, found["expected_variance"] - cost])
-    print(errors)
-    assert (np.log2(abs(np.divide(*errors))) > 1.5).all()
+    assert np.log2(np.divide(*errors)) == pytest.approx(2, abs=0.2)
 
 
 def test_kalman_bucy_with_two_channels():
@@ -132,12 +131,11 @@ def test_the_solution_does_not_see_the_future(model, h, terminal, cells):
 
 
 def test_the_estimator_and_the_costate_converge():
-    data = observed(5, rows=2)
+    data = zakai.Path([0, HORIZON], [0, 1.2], [H], NOISE)
     wanted = zakai.filter(CHAIN, data, tolerance=1e-6).filter.probabilities[-1] @ F
-    runs = [zakai.dual(CHAIN, data, F, steps=n, samples=4096, tolerance=2e-3) for n in (2, 4, 8)]
+    runs = [zakai.dual(CHAIN, data, F, steps=n, samples=8192, solver=zakai.Solver(substeps=3)) for n in (4, 8)]
     errors = np.array([[abs(run.estimator[-1] - wanted), run.gaps["costate"]] for run in runs])
-    print(errors)
-    assert (np.log2(errors[0] / errors[2]) / 2 > 1.5).all() and errors[2].max() < 3e-3
+    assert np.log2(errors[0] / errors[1]) == pytest.approx(2, abs=0.4) and errors[1].max() < 7e-4
 
 
 @pytest.mark.parametrize("innovation", [False, True])
@@ -153,6 +151,12 @@ def test_hamiltons_equations_on_a_mesh(innovation):
     assert found.costate_control == pytest.approx(found.control, abs=0.02)
     assert found.feedback_control == pytest.approx(found.control, abs=0.02)
     assert abs(found.control).max() > 0.2 and found.cost == pytest.approx(found.expected_variance, abs=0.02)
+
+
+def test_an_indicators_variance_is_whole_although_a_node_sits_on_its_jump():
+    model = zakai.Diffusion(zakai.Box([[0, 1]]), sigma=0.3, boundary="reflecting")
+    found = zakai.dual(model, zakai.Path(h=0), "x > 0.5", 1, steps=0, solver=zakai.Solver(cells=4, degree=3))
+    assert [found.cost, found.expected_variance, found.linear_cost] == pytest.approx([0.25] * 3, abs=1e-4)
 
 
 def test_the_innovation_form_starts_from_the_prediction():
@@ -173,17 +177,18 @@ def test_the_costates_source_is_its_weak_form():
     import ufl
     from dolfinx import fem
 
-    model = zakai.Diffusion(zakai.Polygon([[0, 0], [1, 0], [1.2, 1], [0, 0.8]]), ["y", "-x"], [[0.6, 0.2], [0, 0.4]])
+    model = zakai.Diffusion(zakai.Polygon([[0, 0], [1, 0], [1, 1], [0, 1]]), ["y", "-x"], [[0.6, 0.2], [0, 0.4]])
     problem = Problem(model, zakai.Path(h="x"), np.array([1e-6]))
-    space = first_resolution(problem, zakai.Solver()).layout.space(3)
-    batch, (x, y) = Batch(problem, space, 1.0, depth=30), space.nodes
-    density, state, test = 1 + x * y, np.sin(x + 2 * y), x * x - y
-    before = batch.advance(2, state, False)
-    source = hamilton.advance(batch, 2, 0 * x, space.weights(density), before, state) / 1e-6
-    p, state, f = map(space.function, (density, state, test))
-    sigma = ufl.as_matrix([[0.6, 0.2], [0, 0.4]])
-    form = 2 * p * ufl.dot(sigma.T * ufl.grad(state), sigma.T * ufl.grad(f)) * ufl.dx(degree=6)
-    assert source @ test == pytest.approx(fem.assemble_scalar(fem.form(form)), rel=2e-3)
+    layout, sigma, errors = first_resolution(problem, zakai.Solver()).layout, ufl.as_matrix([[0.6, 0.2], [0, 0.4]]), []
+    for space in layout.space(2), layout.halved().space(2), layout.halved().halved().space(2):
+        batch, (x, y) = Batch(problem, space, 1.0, depth=30), space.nodes
+        density, state, test = (np.sin(np.pi * x) * np.sin(np.pi * y)) ** 2, np.sin(x + y / 2), x * x + y
+        before = batch.advance(2, state, False)
+        source = hamilton.advance(batch, 2, 0 * x, space.weights(density), before, state) / 1e-6
+        p, state, f = map(space.function, (density, state, test))
+        form = 2 * p * ufl.dot(sigma.T * ufl.grad(state), sigma.T * ufl.grad(f)) * ufl.dx(degree=6)
+        errors.append(abs(source @ test / fem.assemble_scalar(fem.form(form)) - 1))
+    assert errors[2] < min(errors[1] / 6, errors[0] / 30, 2e-3)
 
 
 def test_the_variance_less_the_running_cost_is_a_martingale_only_at_the_optimum():

@@ -34,10 +34,9 @@ def simulated(control, start, innovation=False, count=20_000):
 def test_the_cost_is_the_mean_squared_error(asked, control, innovation):
     found = zakai.dual(CHAIN, SENSOR, F, HORIZON, **asked, innovation=innovation, steps=0, tolerance=0.015)
     bias, error = simulated(control, found.estimator[0], innovation)
-    print(found, bias, error)
     assert abs(bias) < 0.025 and found.cost == pytest.approx(error, abs=0.03)
     assert found.cost == pytest.approx(found.mean_squared_error, abs=0.015)
-    assert found.cost > found.expected_variance + 0.1 and found.costate is None
+    assert found.cost > found.expected_variance + 0.05 and found.costate is None
 
 
 def test_a_feedbacks_sensitivity_is_the_derivative_of_its_state():
@@ -97,7 +96,7 @@ def test_no_deterministic_control_beats_the_best(seed):
 def test_kalman_bucy_duality_in_the_plane():
     linear = zakai.Linear([[-0.3, 0.8], [-0.6, -0.5]], [0.6, 0.7], [[1.2, 0.3]], 0.6, [0.3, -0.2], [0.4, 0.3])
     data, probes = linear.simulate(np.linspace(0, 0.5, 3), 2, "path")[1], np.array([[0.5, -1], [-0.7, 0.2]])
-    model, solver = linear.model(zakai.Box([[-4, 4], [-4, 4]])), zakai.Solver(1e-3, cells=4, degree=6)
+    model, solver = linear.model(zakai.Box([[-4, 4], [-4, 4]])), zakai.Solver(5e-3)
     found = zakai.dual(model, data, "x - 2*y", control="linear", steps=2, probes=probes, samples=1, solver=solver)
     wanted = linear.dual([1, -2], found.times)
     assert found.cost == pytest.approx(wanted.cost, abs=1e-3)

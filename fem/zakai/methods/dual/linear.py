@@ -73,7 +73,7 @@ class Plan:
 
     @cached_property
     def terms(self) -> np.ndarray:
-        """J by event: Var(y_0), and then the running cost. Over an advance by P, ∫w(Γy)dt is w(P(y²) − (Py)²)."""
+        """J by event: its ends, and then the running cost. Over an advance by P, ∫w(Γy)dt is w(P(y²) − (Py)²)."""
 
         def variance(law: np.ndarray, state: np.ndarray) -> float:
             return law @ (state - law @ state) ** 2
@@ -81,7 +81,8 @@ class Plan:
         laws = unobserved(self.batch)
         before = [0.0, *map(variance, laws, self.states[:-1])]
         after = [variance(law, self.ahead(event)) for event, law in enumerate(laws)]
-        return np.subtract(after, before) + self.batch.span * np.square(self.control).sum(1)
+        effort = self.batch.span * np.square(self.control).sum(1)  # half counts on either side of its weight
+        return np.subtract(after, before) + (effort + np.roll(effort, 1)) / 2
 
 
 def kalman(batch: Batch, increments: np.ndarray) -> np.ndarray:

@@ -36,8 +36,7 @@ class Optimal(Adapted):
         def source(index: int, side: int, functions: np.ndarray) -> None:
             event, (mean, covariance, _) = futures.event + index, futures.notes[index][side]
             residual = batch.span[event] / 2 * (covariance + guide.control[event])
-            pushes = np.column_stack([residual, -np.vecdot(residual, mean)])
-            functions[2] -= pushes @ with_one(batch.h(event)) * functions[0]
+            functions[2] -= np.column_stack([residual, -np.vecdot(residual, mean)]) @ with_one(batch.h(event))
 
         pulled = futures.pull(_ends(futures, guide.states[-1], 3), source)
         states = guide.states[futures.event - 1], guide.ahead(futures.event)

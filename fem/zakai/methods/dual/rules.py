@@ -60,11 +60,11 @@ class Deterministic(Control):
 class Adapted(Control):
     """A control that depends on Z, so that Y and V are means over its futures."""
 
-    def futures(self, batch: Batch, event: int, laws: np.ndarray, noise: np.ndarray, drivers: Any = None) -> Futures:
-        """Futures from the model, started at the laws or at `drivers`, for innovations (events, rows, channels)."""
-        if drivers is None:
+    def futures(self, batch: Batch, event: int, laws: np.ndarray, noise: np.ndarray, driver: Any = None) -> Futures:
+        """Futures from the model, started at the laws or at a `driver`, for innovations (events, rows, channels)."""
+        if driver is None:
             return follow(batch, event, laws, noise, True, self.note)
-        drawn = follow(batch, event, drivers, noise, True)
+        drawn = follow(batch, event, driver, noise, True)
         return follow(batch, event, laws, drawn.increments, False, self.note, drawn.totals)
 
     def note(self, batch: Batch, step: Step) -> Any:

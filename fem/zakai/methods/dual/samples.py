@@ -16,27 +16,21 @@ from zakai.methods.dual.settling import Sample
 from zakai.sweeps.ensemble import Batch
 
 
-def drivers(law: np.ndarray, sources: Any, rows: int, turn: float) -> np.ndarray:
-    """The law for half of the rows, and for the others a regular choice of `sources`, which a uniform `turn` shifts."""
-    picks = ((np.arange(rows // 2) + turn) * sources.shape[0] / (rows // 2)).astype(int)
-    return np.concatenate([np.broadcast_to(law, (rows // 2, len(law))), sources[picks].toarray()])
-
-
-def unknowns(batch: Batch, control: Adapted, sources: Any, noise: np.ndarray, turn: float) -> Sample:
-    """Y, U and U + V at the batch's start, with the last two's Σ D_i, from Brownian `noise` (events, rows, channels).
-
-    A mean given X = x needs futures that x could have made. So half of them start from the sparse rows of `sources`, if
-    there are any; each future is then weighed against the mixture.
+def driver(law: np.ndarray, sources: Any) -> np.ndarray | None:
+    """A mean given X = x needs futures that x could have made. So half of the law that Z is drawn from goes to the
+    sparse rows of `sources`, if there are any.
     """
-    law, rows = batch.prior, noise.shape[1]
-    starts = None if sources is None else drivers(law, sources, rows, turn)
-    answer = control.answers(control.futures(batch, 1, law, noise[1:], starts))[0]
-    shares = 1 / (rows * answer.chance @ (law if sources is None else (law + sources.mean(0)) / 2))
+    return None if sources is None else (law + sources.mean(0)) / 2
+
+
+def unknowns(batch: Batch, control: Adapted, sources: Any, noise: np.ndarray) -> Sample:
+    """Y, U and U + V at the batch's start, with the last two's Σ D_i, from `noise` (events, rows, channels)."""
+    answer = control.answers(control.futures(batch, 1, batch.prior, noise[1:], driver(batch.prior, sources)))[0]
     level, steering, twist = control.level(batch, noise[1:])
     return {
-        "state": level + answer.state[0] + shares @ answer.state_samples,
-        "slope": answer.slope[0, :, None] + np.tensordot(shares, answer.slope_samples, 1),
-        "bend": -(shares * answer.curve) @ answer.chance,
+        "state": level + answer.state[0] + answer.state_samples.mean(0),
+        "slope": answer.slope[0, :, None] + answer.slope_samples.mean(0),
+        "bend": -answer.curve @ answer.chance / len(answer.curve),
         "control": steering,
         "twist": twist,
     }

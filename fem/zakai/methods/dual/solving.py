@@ -78,10 +78,10 @@ def dual(
     record = None if steps == 0 else _record(problem, sensor, steps or STEPS, seed)
     study = Study(problem, solver, rule, record, points, samples, seed)
     found = along(study, given, steps) if record else at_start(study)
-    costs = [study.exact_costs(), study.sampled_costs()]
-    estimates = {name: Mean.of(replicates) for cost in costs for name, replicates in cost.replicates.items()}
+    costs = study.costs()
+    estimates = {name: Mean.of(replicates) for name, replicates in costs.replicates.items()}
     estimates |= {name: Mean.of(series.swapaxes(0, 1)) for name, series in found.series.items() if name not in WORKINGS}
-    values, errors = {name: mean.value for name, mean in estimates.items()}, [found.error, *(c.error for c in costs)]
+    values, errors = {name: mean.value for name, mean in estimates.items()}, [found.error, costs.error]
     if record:
         values["z"] = record.at(found.times)
         if model.states and isinstance(rule, Deterministic) and rule.schedule is None:
@@ -95,7 +95,7 @@ def dual(
         probes=points,
         space=study.space,
         clock=sensor.clock,
-        samples=found.samples + costs[1].samples,
+        samples=found.samples + costs.samples,
         error_estimate=max(errors) + study.error,
         ranks=problem.comm.size,
         seconds=time.perf_counter() - began,

@@ -16,7 +16,7 @@ from zakai.errors import InputError
 from zakai.methods.dual.futures import follow
 from zakai.methods.dual.record import Record
 from zakai.methods.dual.rules import Adapted, Control, Deterministic
-from zakai.methods.dual.samples import drivers, errors, unknowns
+from zakai.methods.dual.samples import driver, errors, unknowns
 from zakai.operators.space import Space, Unseen, constants
 from zakai.operators.states import States
 from zakai.sweeps.ensemble import Batch
@@ -43,7 +43,7 @@ def suited(
         if isinstance(control, Adapted):
             yield innovations  # as Z itself
             if (probes := sources(batch.space, points)) is not None:
-                starts = drivers(batch.prior, probes, innovations.shape[1], 0.5)
+                starts = driver(batch.prior, probes)
                 yield np.array([step.increments for step in batch.forward(innovations, starts, drawn=True)])
         if record:
             yield np.broadcast_to(record.increments(batch)[:, None], innovations.shape)
@@ -53,18 +53,19 @@ def suited(
         futures = follow(batch, 1, batch.prior, innovations[1:], drawn=True)
         parts = [errors(futures, target)["expected_variance"]]
         if isinstance(control, Deterministic):
-            plan = control.plan(batch)
+            plan = control.guide(batch)
             state, steering = plan.states[0], plan.control
             parts.append(plan.terms.sum())
         else:
             assert isinstance(control, Adapted)
-            found = unknowns(batch, control, probes, innovations, 0.5)
+            found = unknowns(batch, control, probes, innovations)
             state, steering = found["state"], found["control"]
         mean = batch.prior @ state
         parts += [mean, batch.prior @ (state - mean) ** 2, steering / batch.noise(0)]
         parts += [] if probes is None else [probes @ state]
         if record:
             laws, h = np.array(list(record.filters(batch))), batch.h(len(batch) - 1)
+            parts += [] if probes is None else [probes @ control.guide(batch).states.T]
             parts += [laws @ target, laws @ (h * target).T - (laws @ h.T) * (laws @ target)[:, None]]
         return np.concatenate([np.ravel(part) for part in parts])
 

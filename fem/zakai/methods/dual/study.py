@@ -12,12 +12,13 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.methods.dual import samples as sampling
-from zakai.methods.dual.linear import kalman
+from zakai.methods.dual.linear import kalman, unobserved
 from zakai.methods.dual.optimal import Optimal
 from zakai.methods.dual.record import GRAIN, Record, events, joined
 from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.settling import FEWEST, REPLICATES, Effort, Estimate, Sample, Sampler
 from zakai.methods.dual.spaces import sources, suited
+from zakai.operators.space import constants
 from zakai.sweeps.ensemble import Batch
 from zakai.sweeps.ensemble_means import afford, increments
 from zakai.sweeps.problem import Problem
@@ -60,32 +61,15 @@ class Study:
         depth = min(log(20 * steps / self.solver.tolerance) + 20 * bool(self.space.states), 36)
         return Batch(problem, self.space, self.step, split, depth, self.solver.petsc)
 
-    def exact_costs(self) -> Estimate:
-        """The least cost of a deterministic control, and the cost of this one if it is such."""
-        controls = {"linear_cost": Deterministic(self.control.terminal, False, None, self.solver.tolerance / 10)}
-        controls |= {"cost": self.control} if isinstance(self.control, Deterministic) else {}
-
-        def job(split: int) -> Sample:
-            batch = self.batch(split)
-            return {name: control.plan(batch).terms.sum() for name, control in controls.items()}
-
-        return Estimate.exact(*self.effort.refine(job, dict.fromkeys(controls, np.abs), "the linear cost"))
-
-    def sampled_costs(self) -> Estimate:
-        """The expected variance, and whichever of the cost and the mean squared error need sampling."""
-        control = self.control
-
-        def sample(batch: Batch, noise: np.ndarray, turn: float) -> Sample:
-            if isinstance(control, Adapted):
-                return sampling.costs(batch, control, noise, turn)
-            return sampling.planned_errors(control.guide(batch), noise)
-
-        def sampler(split: int) -> Sampler:
-            return _sampler([self.batch(2 * split), self.batch(split)], 2, sample)
-
-        names = ["cost"] * isinstance(control, Adapted) + ["expected_variance"]
-        names += ["mean_squared_error"] * (not isinstance(control, Optimal))
-        return self.effort.settle(sampler, dict.fromkeys(names, np.abs), "the costs", (self.seed, 0))
+    def costs(self) -> Estimate:
+        """J, the expected variance, the least J of a deterministic control, and any mean squared error."""
+        exact, sampled, space, terminal = self._exact_costs(), self._sampled_costs(), self.space, self.control.terminal
+        # A node on a jump of F holds the mean of both sides. The variance that this hides adds to every cost alike.
+        batch, values = self.batch(1), constants(self.problem.model, self.problem.finish)
+        target = self.control.target(batch)
+        hidden = unobserved(batch)[-1] @ space.sample(lambda x: (terminal(x, values, space.states) - target) ** 2)
+        found = {name: cost + hidden for name, cost in (exact.replicates | sampled.replicates).items()}
+        return Estimate(found, max(exact.error, sampled.error), sampled.samples)
 
     def unknowns(self, times: np.ndarray, wanted: np.ndarray, share: float = 1.0) -> list[Estimate]:
         """At the `wanted` ones of `times`, which run from start to horizon, to a `share` of the tolerance:
@@ -118,6 +102,33 @@ class Study:
         found, error = self.effort.refine(job, {"mean": np.abs}, "the Kalman filter")
         return found["mean"], error
 
+    def _exact_costs(self) -> Estimate:
+        """The least cost of a deterministic control, and the cost of this one if it is such."""
+        controls = {"linear_cost": Deterministic(self.control.terminal, False, None, self.solver.tolerance / 10)}
+        controls |= {"cost": self.control} if isinstance(self.control, Deterministic) else {}
+
+        def job(split: int) -> Sample:
+            batch = self.batch(split)
+            return {name: control.plan(batch).terms.sum() for name, control in controls.items()}
+
+        return Estimate.exact(*self.effort.refine(job, dict.fromkeys(controls, np.abs), "the linear cost"))
+
+    def _sampled_costs(self) -> Estimate:
+        """The expected variance, and whichever of the cost and the mean squared error need sampling."""
+        control = self.control
+
+        def sample(batch: Batch, noise: np.ndarray, turn: float) -> Sample:
+            if isinstance(control, Adapted):
+                return sampling.costs(batch, control, noise, turn)
+            return sampling.planned_errors(control.guide(batch), noise)
+
+        def sampler(split: int) -> Sampler:
+            return _sampler([self.batch(2 * split), self.batch(split)], 2, sample)
+
+        names = ["cost"] * isinstance(control, Adapted) + ["expected_variance"]
+        names += ["mean_squared_error"] * (not isinstance(control, Optimal))
+        return self.effort.settle(sampler, dict.fromkeys(names, np.abs), "the costs", (self.seed, 0))
+
     def _most(self, split: int) -> int:
         steps = 2 * split * (self.problem.finish - self.problem.start) / self.step
         return 2 ** int(log2(_rows(self.space.size, steps)))
@@ -134,7 +145,7 @@ class Study:
             return self._completed(found, law, batch.noise(len(batch) - 1))
 
         def sample(batch: Batch, noise: np.ndarray, turn: float) -> Sample:
-            found = sampling.unknowns(batch, control, self.sources, noise, turn)
+            found = sampling.unknowns(batch, control, self.sources, noise)
             return self._completed(found, batch.prior, batch.noise(0))
 
         def sampler(split: int) -> Sampler:
