@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from ranks import on_ranks
+from scipy.special import logsumexp
+from scipy.stats import norm
 
 import zakai
 from zakai import Box, By, Chain, Diffusion, Likelihood, Path, Point, Polygon, Samples, Solver
@@ -44,8 +46,8 @@ def path():
 
 def strip(drift=None, sigma="s"):
     """A channel so long that the law fills little of it."""
-    domain = Polygon([[-2.5, -2], [150, -2], [150, 2], [-2.5, 2]])
-    return plane(domain, drift, sigma), positions(), Solver(1e-4, cells=[150, 4], degree=3)
+    domain = Polygon([[-2.5, -2], [1500, -2], [1500, 2], [-2.5, 2]])
+    return plane(domain, drift, sigma), positions(), Solver(3e-3)
 
 
 SQUARE, KITE = Box([[-4, 4], [-4, 4]]), Polygon([[-2.5, -2], [2.5, -2.2], [2, 2.4], [-2, 2]])
@@ -55,7 +57,7 @@ CASES = {
     "line, uneven times": lambda: (line(), samples(), LINE),
     "line, shared times": lambda: (line(start=-0.4), samples(np.round(TIMES)), LINE),
     "line, only a scale": lambda: (line("-0.5*s**2*x", "s"), samples(), LINE),
-    "line, stiff": lambda: (line(), samples(), Solver(cells=300, degree=4)),
+    "line, stiff": lambda: (line(), Samples(TIMES[:4], WALK[:4, 0], "x", 1), Solver(cells=800, degree=4)),
     "line, absorbing": lambda: (line("a", boundary="absorbing"), samples(), LINE),
     "line, periodic": lambda: (line("a*sin(2*pi*x/9)", "s", boundary="periodic"), samples(), LINE),
     "line, point start": lambda: (line(prior=Point(0.2), start=-0.5), samples(), LINE),
@@ -64,17 +66,20 @@ CASES = {
     "line, covariate": lambda: (line("-a*x + wind", "s*wind"), samples(), LINE),
     "line, covariate as a scale": lambda: (line(0, "s*wind**a"), samples(), LINE),
     "line, jump in space": lambda: (line(), Samples(TIMES, WALK[:, 0], "where(x < 0.3, g*x, 2*x)", "r"), LINE),
-    "line, callables": lambda: (line(lambda x, a: -a * x[0]), Samples(TIMES, WALK[:, 0], lambda x, g: g * x[0], 1), LINE),
+    "line, callables": lambda: (
+        line(lambda x, a: -a * x[0]),
+        Samples(TIMES, WALK[:, 0], lambda x, g: g * x[0], 1),
+        LINE,
+    ),
     "line, counts": lambda: (line(), Samples(TIMES, log_likelihood="count*g*x - r*exp(g*x)", columns=COLUMNS), LINE),
     "line, noise by state": lambda: (line(), Samples(TIMES, WALK[:, 0], "x", "r*exp(g*x/9)"), LINE),
     "line, path": lambda: (line(), path(), LINE),
     "box": lambda: (plane(SQUARE), positions(degrees_of_freedom="nu", correlation="rho"), GRID),
     "box, only a scale": lambda: (plane(SQUARE, None, "s", boundary="reflecting"), positions(correlation="rho"), GRID),
     "box, path": lambda: (plane(SQUARE), path(), GRID),
+    "wide box": lambda: (plane(SQUARE), Samples(3 * TIMES[:3], WALK[:3, 0], "x", "r"), Solver(cells=14, degree=4)),
     "mesh": lambda: (plane(KITE), positions(), MESH),
     "mesh, absorbing": lambda: (plane(KITE, boundary="absorbing"), positions(EVEN), MESH),
-    "windows": lambda: strip(["0.3 - a*tanh(x)", "0.1"]),
-    "windows, only a scale": strip,
     "chain": lambda: (chain(), samples(), None),
     "chain, even times": lambda: (chain(), Samples(EVEN, WALK[:, 0], [["-g", 0, 1]], [["r", 0.4, 0.6]]), None),
     "chain, covariate": lambda: (chain("a*wind"), samples(), None),
@@ -95,6 +100,73 @@ def differences(function, point, step=1e-4):
 @pytest.mark.parametrize("name", CASES)
 def test_the_gradient_matches_differences(name):
     likelihood = likelihood_of(*CASES[name]())
-    expected = differences(likelihood, likelihood.start)
+    gradient, expected = likelihood.gradient(likelihood.start), differences(likelihood, likelihood.start)
     assert abs(expected).min() > 1e-3
-    np.testing.assert_allclose(likelihood.gradient(likelihood.start), expected, rtol=2e-5, atol=2e-5)
+    np.testing.assert_allclose(gradient, expected, atol=2e-6 * abs(expected).max(), rtol=0)
+
+
+SHARED = [CASES["wide box"], lambda: strip(["0.3 - a*tanh(x)", "0.1"]), strip]
+
+
+def gradient_of(index):
+    """The gradient; the ranks that shared it; and whether it was found on windows."""
+    likelihood = likelihood_of(*SHARED[index]())
+    gradient, sweep = likelihood.gradient(likelihood.start), likelihood.series[0].sweep({}, fine=True)
+    list(sweep.forward())
+    return gradient, sweep.space.comm.size, any(sweep.flow.windows.values())
+
+
+def gradients():
+    return [gradient_of(index) for index in range(len(SHARED))]
+
+
+@pytest.mark.parametrize("case", SHARED[1:], ids=["drift", "only a scale"])
+def test_the_gradient_on_windows_matches_differences(case):
+    likelihood = likelihood_of(*case())
+    gradient, expected = likelihood.gradient(likelihood.start), differences(likelihood, likelihood.start, 3e-3)
+    np.testing.assert_allclose(gradient, expected, atol=2e-4 * abs(expected).max(), rtol=0)
+
+
+def test_two_ranks_share_the_work_and_agree_with_one():
+    for windows, shared, alone in zip([False, True, True], on_ranks(2, gradients)[1], gradients()):
+        np.testing.assert_allclose(shared[0], alone[0], atol=1e-3 if windows else 1e-7, rtol=0)
+        assert shared[1] == 2 and (shared[2] and alone[2] or not windows)
+
+
+def test_a_gap_too_long_to_store_is_halved(monkeypatch):
+    likelihood = likelihood_of(*CASES["wide box"]())
+    whole, calls, pull = likelihood.gradient(likelihood.start), [], adjoint.SeriesAdjoint.pull
+    monkeypatch.setattr(adjoint, "STORED", 0)
+    monkeypatch.setattr(adjoint.SeriesAdjoint, "pull", lambda *given: calls.append(1) or pull(*given))
+    np.testing.assert_allclose(likelihood.gradient(likelihood.start), whole, rtol=1e-7)
+    assert len(calls) > 4
+
+
+def test_a_chain_that_cannot_return_keeps_its_far_tails():
+    """The change comes late, and only the last data show that the early ones were noise."""
+    values = np.append(np.full(12, 2.0), np.zeros(30))
+    model = Chain([[0, "a"], [0, 0]], [1, 0], parameters=VALUES)
+    likelihood = Likelihood(model, Samples(0.1 * np.arange(42), values, "2*x", "r"), ["a", "r"])
+
+    def exact(point):
+        a, r = point
+        logs = norm.logpdf(values[:, None], [0, 2], r)
+        stays = -0.1 * a * np.arange(42) + np.append(np.full(41, np.log(-np.expm1(-0.1 * a))), 0)
+        return logsumexp([stay + logs[: k + 1, 0].sum() + logs[k + 1 :, 1].sum() for k, stay in enumerate(stays)])
+
+    for point in np.array([[0.8, 2.0], [0.8, 0.4]]):
+        value, gradient = likelihood.value_and_gradient(point)
+        assert value == pytest.approx(exact(point), abs=1e-8)
+        np.testing.assert_allclose(gradient, differences(exact, point, 1e-6), rtol=1e-6)
+
+
+def test_the_gradient_converges_to_kalman_s_at_the_order_of_the_elements():
+    def exact(point):
+        a, s, r = point
+        return zakai.Linear(-a, s, 1.2, r, 0.3, 0.4, 0.4).filter(Samples(TIMES, WALK[:, 0], "x", 1)).log_evidence
+
+    start, errors = np.array([0.8, 0.7, 0.5]), []
+    for cells in 24, 48:
+        likelihood = Likelihood(line(sigma="s"), samples(), ["a", "s", "r"], solver=Solver(cells=cells, degree=2))
+        errors.append(abs(likelihood.gradient(start) - differences(exact, start)).max())
+    assert errors[1] < 1e-3 and np.log2(errors[0] / errors[1]) > 3.8

@@ -13,7 +13,7 @@ from zakai.command import schema, starter
 from zakai.command.commands import commands
 from zakai.errors import InputError, Terminated
 
-ROUGH = ("error_estimate", "seconds")
+ROUGH = ("distance", "error_estimate", "seconds")
 EPILOG = """\
 To begin:  zakai init && zakai smooth case.toml --out result
 On N ranks:  mpirun -n N zakai COMMAND ...

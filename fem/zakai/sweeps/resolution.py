@@ -162,7 +162,7 @@ def _around_prior(problem: Problem, layout: BoxLayout, tolerance: float, fixed: 
         axes = ends[:, :1] + np.diff(ends) * (np.arange(count) + 0.5) / count
         x = np.array(np.meshgrid(*axes, indexing="ij")).reshape(d, -1)
         try:
-            return x, abs(np.broadcast_to(prior(x, constants(model, problem.start)), x.shape[1:]))
+            return x, abs(np.broadcast_to(prior(x, constants(model, problem.start), allow=np.inf), x.shape[1:]))
         except InputError:  # a formula need not make sense outside its box
             return x, np.zeros(x.shape[1])
 
