@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from ranks import on_ranks
 from scipy.linalg import expm
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal, norm
 
 import zakai
+from ranks import on_ranks
 from zakai import Box, By, Chain, Diffusion, InputError, Likelihood, Path, Samples
 
 TRUTH = {"a": 0.8, "s": 0.9, "m": 0.6, "r": 0.4}

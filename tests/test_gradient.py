@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from ranks import on_ranks
 from scipy.special import logsumexp
 from scipy.stats import norm
 
 import zakai
+from ranks import on_ranks
 from zakai import Box, By, Chain, Diffusion, Likelihood, Path, Point, Polygon, Samples, Solver
 from zakai.operators import adjoint
 

@@ -46,7 +46,7 @@ class Setting:
                     self.parts[key] = space.term(*key), rows
         else:
             units = np.eye(len(changes))[:, :, None]
-            for i, (change, unit) in enumerate(zip(changes, units)):
+            for change, unit in zip(changes, units):
                 self.parts[object()] = change, np.broadcast_to(unit, (len(changes), change.shape[0]))
 
     def close(self) -> np.ndarray | float:

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 def run(case: Case, report: Report) -> None:
     from zakai.command.commands import smooth
+    from zakai.methods.fit.estimate import fit
     from zakai.methods.fit.plots import SIZE, diagnostics_figure
     from zakai.methods.plots import figure
-    from zakai.methods.fit.estimate import fit
 
     keys = case.table("fit", "free")
     found = fit(case.model, case.series, keys["free"], keys.get("bounds"), solver=case.solver)

@@ -14,8 +14,8 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, suggest
 from zakai.methods.filtering import smooth
 from zakai.methods.fit.chart import read_bounds
-from zakai.methods.fit.search import Search
 from zakai.methods.fit.likelihood import Data, Likelihood
+from zakai.methods.fit.search import Search
 from zakai.methods.results import Posterior
 
 
@@ -71,8 +71,8 @@ def fit(
 class Fit:
     """The fitted `model`, the `values` of its free parameters, and their `covariance` from the observed information.
 
-    `notes` says why a parameter has NaN there: it is at a bound, or not identified. `distance` is the length of the next
-    Newton step, in standard errors. `diagnostics` holds a table like a `Posterior`'s for each series, by its key.
+    `notes` says why a parameter has NaN there: it is at a bound, or not identified. `distance` is the length of the
+    next Newton step, in standard errors. `diagnostics` holds a table like a `Posterior`'s for each series, by its key.
     """
 
     model: Model

@@ -16,7 +16,7 @@ LAGS = 30
 
 
 def diagnostics_figure(page: Any, fit: Fit) -> Any:
-    """Predictive log-densities and residuals against time; beside them, the residuals' quantiles and autocorrelation."""
+    """Predictive log-densities and residuals against time, beside the residuals' quantiles and autocorrelation."""
     tables, clock = list(fit.diagnostics.values()), next(iter(fit.likelihood.observations.values())).clock
     times = np.concatenate([table["t"] for table in tables])
     times = times if clock.origin is None else clock.numbers(times)

@@ -25,7 +25,7 @@ log = logging.getLogger("zakai")
 
 
 class Search:
-    """A search in progress, at `point`, which ends within `precision` standard errors of the maximum. All is collective.
+    """A search, now at `point`, which ends within `precision` standard errors of the maximum. All is collective.
 
     On the coarse resolution, the gradient is `offset` so that it equals the fine one's where they were last compared.
     """
