@@ -15,11 +15,12 @@ import zakai
 from zakai.methods import maps, plots
 
 CASES, GALLERY = Path(__file__).parent / "cases", Path(__file__).parents[1] / "docs/gallery"
-WIDTH, BYTES = 1200, 150_000  # the most for one picture
+WIDTH, BYTES = 1100, 150_000  # the most for one picture
 PICTURES = {
     "lake": "smooth",
     "maze": "paths",
     "body": "eigen",
+    "dual_well": "dual",
     "forgetting": "stability",
     "track": "map",
 }  # by case
@@ -67,8 +68,8 @@ def publish(files, target):
     for frame in frames:
         frame.thumbnail((WIDTH, WIDTH), Image.Resampling.LANCZOS)
     whole = Image.fromarray(np.vstack(frames))
-    for colours in 256, 128, 64, 32:
-        strip = whole.quantize(colours, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    for colours in None, 256, 128, 64, 32:
+        strip = whole.quantize(colours, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE) if colours else whole
         width, height = frames[0].size
         first, *rest = (strip.crop((0, top, width, top + height)) for top in range(0, strip.height, height))
         first.save(target, optimize=True, save_all=bool(rest), append_images=rest, duration=200)

@@ -48,4 +48,5 @@ def test_links_lead_to_files():
         for page in PAGES
         for link in re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]*)?\)", BLOCK.sub("", page.read_text("utf-8")))
     ]
-    assert links and not [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()]
+    broken = {f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()}
+    assert links and not broken, sorted(broken)
