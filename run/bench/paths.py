@@ -20,18 +20,18 @@ def pond(boundary):
     return model, zakai.Samples(times, fixes, ["x", "y"], 0.25)
 
 
-def timed(model, data, paths):
+def timed(model, data, paths, tolerance):
     began = time.process_time()
-    found = zakai.smooth(model, data, times=np.linspace(0, 4, STEPS + 1), paths=paths)
+    found = zakai.smooth(model, data, times=np.linspace(0, 4, STEPS + 1), paths=paths, tolerance=tolerance)
     return time.process_time() - began, found
 
 
-for boundary in "reflecting", "absorbing":
+for boundary, tolerance in ("reflecting", 0.01), ("absorbing", 0.03):
     case = pond(boundary)
-    timed(*case, 2)  # compiles
-    (alone, _), (both, found) = timed(*case, 0), timed(*case, PATHS)
-    law, states = found.smoother, found.paths.states
+    timed(*case, 2, 0.2)  # compiles
+    (alone, _), (both, found) = timed(*case, 0, tolerance), timed(*case, PATHS, tolerance)
     print(f"{boundary} walls, the smoother on {found.unknowns:,} unknowns: {alone:.2f} s")
     print(f"{boundary} walls, {PATHS:,} paths of {STEPS} steps: {both - alone:.2f} s")
-    miss = (states.mean(0) - law.mean) / law.sd
-    print(f"{boundary} walls, RMS miss of their mean in standard errors: {np.sqrt(PATHS * np.mean(miss**2)):.2f}")
+    mean, error = found.paths.estimate()
+    miss = (mean - found.smoother.mean) / error
+    print(f"{boundary} walls, RMS miss of their mean in standard errors: {np.sqrt(np.mean(miss**2)):.2f}")

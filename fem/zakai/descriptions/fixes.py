@@ -68,7 +68,7 @@ def fixes(
 
 def _check(field: Field, table: Mapping[str, Any], seen: np.ndarray, positive: bool) -> None:
     """Refuse a length that is not positive, if the columns alone decide it."""
-    if positive and not field.axes and all(np.shape(table.get(name)) == seen.shape for name in field.names):
+    if positive and not field.axes and all(np.shape(table.get(name, 0)) == seen.shape for name in field.names):
         rows = np.flatnonzero(seen)
         known = {name: np.asarray(table[name])[rows] for name in field.names}
         lengths = np.broadcast_to(field(np.zeros((2, 1)), known), rows.shape)

@@ -128,7 +128,7 @@ class Guide:
     def _noise(
         self, cloud: Cloud, leg: Leg, when: float, dt: float, sigma: np.ndarray, draws: np.ndarray
     ) -> np.ndarray:
-        """∫σ dB for a σ that depends on the state: Platen's derivative-free terms of weak order 2, less Lévy's areas."""
+        """∫σ dB where σ depends on the state: Platen's derivative-free terms of weak order 2, less Lévy's areas."""
         carried = dt * self._drift(cloud.points, leg, when)
         centre = self._sigma(self._beside(cloud, carried), leg, when)
         mean, correction = (sigma + centre) / 2, 0.0
@@ -165,7 +165,8 @@ class Guide:
             count = ceil(count * min(8, max(1.1 * sqrt(excess), 1.3)))
         raise Refusal(
             f"paths need over {MOST_SUBSTEPS:,} substeps from t = {leg.begin:.6g} to the next time, as the model is "
-            "that much faster, or its coefficients jump in space; smooth them, report more times, or loosen the tolerance"
+            "that much faster or its coefficients jump in space; smooth them, report more times, or loosen the "
+            "tolerance"
         )
 
     def _error(self, cloud: Cloud, leg: Leg, count: int, tilt: np.ndarray) -> float:

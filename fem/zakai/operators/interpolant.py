@@ -23,7 +23,7 @@ def whole(space: Any, values: np.ndarray) -> np.ndarray:
 
 
 def cell_nodes(space: Any) -> np.ndarray:
-    """The nodes of every cell of a mesh's space, in the order of its `Cells`, as places in `whole` values. Collective."""
+    """The nodes of every cell of a mesh, in the order of its `Cells`, as places in `whole` values. Collective."""
     numbers = space.functionspace.dofmap.index_map.local_to_global(space.dofs.ravel()).reshape(space.dofs.shape)
     rows = whole(space, np.asarray(space.mesh.topology.original_cell_index[: len(numbers)]))
     return np.ascontiguousarray(whole(space, numbers.T).T[np.argsort(rows)])

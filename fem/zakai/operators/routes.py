@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from heapq import heappop, heappush
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -49,7 +50,7 @@ def _search(
 ) -> list[tuple[int, Vector]]:
     """A* through the middles of facets: each cell that is entered on the way, and where. Empty if there is no way."""
     d, entered = corners.shape[2], {first: (first, start)}
-    queue = [(0.0, 0.0, first, first, start)]
+    queue: list[Any] = [(0.0, 0.0, first, first, start)]
     while queue and last not in entered:
         _, way, cell, before, here = heappop(queue)
         if cell in entered and way:

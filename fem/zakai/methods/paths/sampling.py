@@ -133,7 +133,7 @@ def _diffusion(stops: Stops, walk: _Walk) -> None:
     timeline, problem = sweep.timeline, sweep.problem
 
     def height(future: Scaled | None, unit: float, events: np.ndarray | None = None) -> Height:
-        """A future, or 1, times the weights of some events, in units of e^unit. Weights are taken at the very points."""
+        """A future, or 1, times the weights of some events, in units of e^unit. Weights are taken at the points."""
         values, scale = future or (None, 0.0)
         weighs = events is not None and (problem.continuous or problem.terminal or (timeline.row[events] >= 0).any())
 

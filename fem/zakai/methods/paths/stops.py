@@ -12,13 +12,15 @@ from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep
 
 Scaled = tuple[np.ndarray, float]  # values, and the logarithm of the factor that they lack
+LARGE = 4000  # unknowns
+CHUNK, EMPTY = 32, 1e-8  # so many consecutive nodes are left out together, if they hold less than this mass
 
 
 class Stops(Gatherer):
     """The distinct times of a sweep up to the last that is reported; `events[k]` happen at stop k. All is collective.
 
-    On windows, which leave out far tails, futures are kept in single precision. Past a quarter of the solver's memory
-    only some are kept, and the others are computed again from those.
+    On a large space a future is kept only where the smoother has mass, as no path goes elsewhere, and in single
+    precision. Past a quarter of the solver's memory only some are kept, and the others are computed again from those.
     """
 
     def __init__(self, sweep: Sweep) -> None:
@@ -31,44 +33,40 @@ class Stops(Gatherer):
         self._room, self._stride = sweep.solver.memory * 2.5e8, isqrt(len(firsts))
         self._kept: dict[int, tuple[np.ndarray, np.ndarray | None, float]] = {}
         self._recent: dict[int, Scaled] = {}
-        self._windows: dict[bytes, np.ndarray] = {}
 
     def events(self, stop: int) -> np.ndarray:
         return np.arange(*self._firsts[stop : stop + 2])
 
     def add(self, block: Block) -> None:
         assert block.future is not None and block.log_future is not None
-        comm, events = self.sweep.space.comm, block.events
+        space, events = self.space, block.events
         low, high = np.searchsorted(self._firsts[1:] - 1, [events.start, events.stop])
-        nodes = self._listed(self.sweep.flow.covered(range(events.start, min(events.stop + 1, self._firsts[-1]))))
         for stop in range(low, min(high, self.last)):
             if self._room > 0 or stop % self._stride == 0:
                 row = self._firsts[stop + 1] - 1 - events.start
-                mass = abs(total(comm, block.law[row].sum())) or 1.0
-                values = block.future[row][slice(None) if nodes is None else nodes] / mass
-                if nodes is not None:
-                    values = values.clip(-1e38, 1e38).astype(np.float32)
-                self._kept[stop] = values, nodes, block.log_future[row] + log(mass)
-                self._room -= values.nbytes
-        self._room = -largest(comm, -self._room)
+                values, chunks = block.future[row], None
+                masses = np.add.reduceat(abs(block.law[row]), np.arange(0, len(values), CHUNK))
+                mass = total(space.comm, masses.sum()) or 1.0
+                if stop and space.size >= LARGE and not space.states:  # paths at a point start need slopes beside it
+                    chunks = np.flatnonzero(masses > EMPTY * mass)
+                    values = (values[self._nodes(chunks)] / mass).clip(-1e38, 1e38).astype(np.float32)
+                else:
+                    values = values / mass
+                self._kept[stop] = values, chunks, block.log_future[row] + log(mass)
+                self._room -= 1.1 * values.nbytes
+        self._room = -largest(space.comm, -self._room)
 
-    def _listed(self, mask: np.ndarray | None) -> np.ndarray | None:
-        """The nodes of a mask, in a list that the stops on one window share."""
-        if mask is None:
-            return None
-        if (key := np.packbits(mask).tobytes()) not in self._windows:
-            self._windows[key] = np.flatnonzero(mask).astype(np.int32)
-            self._room -= self._windows[key].nbytes + len(key)
-        return self._windows[key]
+    def _nodes(self, chunks: np.ndarray) -> np.ndarray:
+        return np.minimum(CHUNK * chunks[:, None] + np.arange(CHUNK), len(self.space.alive) - 1)
 
     def future(self, stop: int) -> Scaled:
         """q after the stop's weights, at this rank's nodes."""
         if stop >= self.last:
             return self.sweep.one, 0.0
         if stop in self._kept:
-            values, nodes, scale = self._kept[stop]
+            values, chunks, scale = self._kept[stop]
             future = np.zeros(len(self.sweep.space.alive))
-            future[slice(None) if nodes is None else nodes] = values
+            future[slice(None) if chunks is None else self._nodes(chunks)] = values
             return future, scale
         if stop not in self._recent:
             self._recent = {}

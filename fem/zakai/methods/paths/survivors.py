@@ -32,7 +32,7 @@ def sample_survivors(
     count: int,
     seed: int = 0,
 ) -> Paths:
-    """`count` paths at the start and at `times`, from prior·ψ₁, given ψ₁ at the nodes of a layout's space. Collective."""
+    """`count` paths at the start and at `times`, from prior·ψ₁, given ψ₁ at a space's nodes. Collective."""
     start = model.start or 0.0
     times, values = np.unique(np.append(numbers(times, "times"), start)), whole(space, psi)
     if times[-1] <= start:

@@ -16,7 +16,7 @@ from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep
 
-NEAR = 0.7  # of the highest, the lumped densities around which the true one is solved for
+NEAR, MOST = 0.7, 100  # the density is solved for around nodes so near the lumped one's peak, and at most so many
 LATTICE = 24  # the mode is sought among points that divide each edge of a cell so often
 
 
@@ -56,38 +56,40 @@ class Modes(Gatherer):
         peak = largest(comm, lumped.max(initial=0))
         if not 0 < peak < np.inf:  # the run has failed, and will not be reported
             return np.zeros(2)
-        core = whole(self.space, first + np.flatnonzero(lumped >= NEAR * peak))
-        nodes, ends = _rings(*self._mass[:2], self._marks, core, 3)
+        core = np.flatnonzero(lumped >= NEAR * peak)
+        core, heights = whole(self.space, first + core), whole(self.space, lumped[core])
+        core = core[np.argpartition(heights, -min(MOST, len(core)))[-MOST:]]
+        near = _around(*self._mass[:2], self._marks, core)
+        solved = _around(*self._mass[:2], self._marks, near)
+        nodes = _around(*self._mass[:2], self._marks, solved)
         mine, known = np.flatnonzero((nodes >= first) & (nodes < first + count)), np.zeros((2, len(nodes)))
         own = nodes[mine] - first
         known[:, mine] = block.ahead[row, own], block.weight[row, own]
         known[1, mine] *= 1 if block.future is None else block.future[row, own]
         ahead, factor = total(comm, known)
         self._density[nodes] = ahead * self._lumping[nodes]
-        _relax(*self._mass, self._diagonal, nodes[: ends[2]], ahead, factor, self._density)
+        _relax(*self._mass, self._diagonal, solved, ahead, factor, self._density)
         self._density[nodes] *= factor
-        top = nodes[self._density[nodes[: ends[1]]].argmax()]
+        top = near[self._density[near].argmax()]
         dofs = self._dofs[cells.indices[cells.indptr[top] : cells.indptr[top + 1]]]
         cell, point = divmod(int((self._density[dofs] @ self._basis).argmax()), self._basis.shape[1])
         return self._nodes[:, dofs[cell]] @ self._basis[:, point]
 
 
 @njit(cache=True)
-def _rings(
-    starts: np.ndarray, columns: np.ndarray, marks: np.ndarray, core: np.ndarray, count: int
-) -> tuple[np.ndarray, list[int]]:
-    """The core's nodes, then rings of neighbours around them; and where each ends. `marks` is false throughout."""
-    nodes, ends = np.empty(len(marks), np.int64), [0, len(core)]
-    nodes[: len(core)], marks[core], found = core, True, len(core)
-    for _ in range(count):
-        for i in nodes[ends[-2] : ends[-1]]:
-            for j in columns[starts[i] : starts[i + 1]]:
-                if not marks[j]:
-                    marks[j], nodes[found] = True, j
-                    found += 1
-        ends.append(found)
-    marks[nodes[:found]] = False
-    return nodes[:found], ends[1:]
+def _around(starts: np.ndarray, columns: np.ndarray, marks: np.ndarray, core: np.ndarray) -> np.ndarray:
+    """The core's nodes, and then their neighbours. `marks` is false before and after."""
+    nodes, found = np.empty(len(marks), np.int64), len(core)
+    for n in range(found):
+        nodes[n], marks[core[n]] = core[n], True
+    for i in core:
+        for k in range(starts[i], starts[i + 1]):
+            if not marks[columns[k]]:
+                nodes[found], marks[columns[k]] = columns[k], True
+                found += 1
+    for n in range(found):
+        marks[nodes[n]] = False
+    return nodes[:found]
 
 
 @njit(cache=True)

@@ -11,7 +11,7 @@ import shapely
 
 from zakai.operators.interpolant import cell_nodes, whole
 
-PIECES = 30_000  # triangles on which a density is taken for linear, unless it covers more nodes than that
+PIECES = 15_000  # triangles on which a density is taken for linear, unless it covers more nodes than that
 
 
 class Regions:
@@ -42,7 +42,7 @@ class Regions:
         ax, mass, top, found = Figure().add_axes((0, 0, 1, 1)), sizes @ (low + middle + high), values.max(), []
         for level in levels:
             height = brentq(lambda c, level=level: above(c) - level * mass, 0, top, rtol=1e-4)
-            filled = ax.tricontourf(points.real, points.imag, cells, values, levels=[height, 2 * top])
+            filled = ax.tricontourf(points.real, points.imag, values, triangles=cells, levels=[height, 2 * top])
             rings = [shapely.linearrings(ring) for ring in filled.get_paths()[0].to_polygons() if len(ring) > 3]
             outline = shapely.node(shapely.multilinestrings(rings)) if rings else None
             found.append(shapely.build_area(outline) if rings else shapely.MultiPolygon())

@@ -83,7 +83,7 @@ class Spent(Gatherer):
             if sweep.trouble is not None:
                 break
         raise Refusal(
-            f"the time spent is still off by {spent.error:.2g} with steps of {resolution.step:.2g}; loosen the tolerance"
+            f"the time spent is off by {spent.error:.2g} with steps of {resolution.step:.2g}; loosen the tolerance"
         )
 
 

@@ -68,7 +68,7 @@ class Track:
         return self.law.space.function(self.spent)
 
     def region(self, level: float = 0.95, time: Any = None) -> Any:
-        """The smallest Shapely shape in degrees that holds a share of the time, or of the law at a kept time. Collective."""
+        """The least shape, in degrees, that holds a share of the time, or of the law at a kept time. Collective."""
         assert self.law.space
         (level,), sketch = as_levels(level), self._sketch
         if time is not None:
