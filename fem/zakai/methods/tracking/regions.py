@@ -23,6 +23,7 @@ class Regions:
     def __call__(self, density: np.ndarray, levels: Sequence[float]) -> list[Any]:
         """For each level, the Shapely shape in which a density at all the nodes is highest and has that share."""
         from matplotlib.figure import Figure
+        from matplotlib.tri import Triangulation
         from scipy.optimize import brentq
 
         if not density.max() > 0:
@@ -42,7 +43,7 @@ class Regions:
         ax, mass, top, found = Figure().add_axes((0, 0, 1, 1)), sizes @ (low + middle + high), values.max(), []
         for level in levels:
             height = brentq(lambda c, level=level: above(c) - level * mass, 0, top, rtol=1e-4)
-            filled = ax.tricontourf(points.real, points.imag, values, triangles=cells, levels=[height, 2 * top])
+            filled = ax.tricontourf(Triangulation(points.real, points.imag, cells), values, levels=[height, 2 * top])
             rings = [shapely.linearrings(ring) for ring in filled.get_paths()[0].to_polygons() if len(ring) > 3]
             outline = shapely.node(shapely.multilinestrings(rings)) if rings else None
             found.append(shapely.build_area(outline) if rings else shapely.MultiPolygon())
