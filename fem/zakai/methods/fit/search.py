@@ -12,7 +12,7 @@ import numpy as np
 from zakai.errors import InputError, Refusal
 from zakai.methods.fit.chart import Chart, one_signed
 from zakai.methods.fit.climb import climb, information
-from zakai.methods.fit.curvature import FLAT, Curvature
+from zakai.methods.fit.curvature import Curvature, flatness
 from zakai.methods.fit.likelihood import Likelihood
 from zakai.methods.fit.series import Evaluation
 
@@ -144,7 +144,7 @@ class Search:
         """About how many standard errors away the maximum lies."""
         slope, (low, high) = gradient * chart.slope(self.point), chart.limits
         slope = np.where(np.where(slope > 0, high, -low) > 0, slope, 0)
-        return float(np.sqrt(slope @ np.linalg.solve(metric + FLAT * np.eye(len(slope)), slope)))
+        return float(np.sqrt(slope @ np.linalg.solve(metric + flatness(self._near) * np.eye(len(slope)), slope)))
 
     def _step(self, chart: Chart, u: np.ndarray, step: np.ndarray, least: float) -> np.ndarray:
         """Take a step on the fine resolution, or as much of it as keeps the value above `least`."""
