@@ -66,7 +66,7 @@ def kalman_bucy(times, variances, shift):
         return [*riccati, pull * m, 2 * pull * v + (GAIN * (p - q)) ** 2]
 
     p, q, m, v = solve_ivp(field, times[[0, -1]], [*variances, shift, 0], t_eval=times, rtol=1e-10, atol=1e-12).y
-    room = 2 * q - p - 2 * v
+    room = np.where(2 * q > p + 2 * v, 2 * q - p - 2 * v, np.nan)
     return q / np.sqrt(p * room) * np.exp(m * m / room) - 1, (np.log(q / p) + (p + m * m + v) / q - 1) / 2
 
 
@@ -128,6 +128,16 @@ def test_kalman_bucy_filters_with_unlike_variances():
     model = Diffusion([[-5, 5]], [f"{A}*x"], SIGMA, "exp(-(x - 0.6)**2/0.6)")
     found = stability(model, Path(h=f"{GAIN * 0.7}*x", noise=0.7), "exp(-x**2/1.6)", 1)
     assert_allclose([found["chi2"], found["kl"]], kalman_bucy(found.times, [0.3, 0.8], 0.6), rtol=1e-2)
+
+
+def test_a_confident_wrong_prior():
+    """χ² starts infinite, and KL hangs on the wrong filter's far tail."""
+    model = Diffusion([[-6, 6]], [f"{A}*x"], SIGMA, "exp(-(x - 2)**2/2)")
+    found = stability(model, Path(h=f"{GAIN}*x"), "exp(-5*x**2)", 2)
+    assert found["chi2"][0] == np.inf
+    assert_allclose(found["kl"], kalman_bucy(found.times, [1, 0.1], 2)[1], rtol=1e-2)
+    with pytest.raises(Refusal, match="tails"):
+        stability(model, Path(h=f"{GAIN}*x"), "exp(-30*(x + 1)**2)", 0.5)
 
 
 def test_the_time_step_is_of_second_order():

@@ -56,8 +56,8 @@ def of_chain(rates: sparse.csr_array, law: np.ndarray, tolerance: float = 1e-6) 
         gain, function[used] = gains[-1], vectors[:, -1]
     else:
         mass = sparse.diags_array(law[used])
-        pencil = [Matrix(MPI.COMM_SELF, part).mat for part in (mass, energy[used][:, used] + shift * mass)]
-        gain, function[used] = _largest(*pencil, tolerance)
+        left, right = (Matrix(MPI.COMM_SELF, part).mat for part in (mass, energy[used][:, used] + shift * mass))
+        gain, function[used] = _largest(left, right, tolerance)
     function -= law @ function
     rate = max(1 / gain - shift, 0.0)
     return Extremal(rate, max(rate, 1e-6 * shift), function / np.sqrt(law @ function**2))
@@ -75,7 +75,7 @@ class Forms:
         from dolfinx import fem
 
         self.space, count = space, space.nodes.shape[1]
-        numbers = space.function((space.comm.exscan(count) or 0) + np.arange(count, dtype=float))
+        numbers = space.function(sum(space.comm.allgather(count)[: space.comm.rank]) + np.arange(count, dtype=float))
         elements = numbers.function_space
         owned = elements.dofmap.index_map.size_local
         rows = np.ones(owned), numbers.x.array[:owned].astype(int), np.arange(owned + 1)

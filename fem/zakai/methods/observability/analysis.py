@@ -90,12 +90,13 @@ def observability(
             model.rates_at(constants(model)), gains(model, sensor, space.nodes), horizon - problem.start
         )
         values, vectors = np.linalg.eigh(matrix)
-        reading, error = read(Gramian(abs(values[::-1]), vectors.T[::-1], space.volumes, space)), 0.0
+        values[values < 1e-14 * values[-1]] = 0  # rounding
+        reading, error = read(Gramian(values[::-1], vectors.T[::-1], space.volumes, space)), 0.0
     else:
         converged = gramian(problem, solver, read, compare)
         reading, error, matrix = converged.answer, float(converged.error), None
     whole = reading.gramian
-    shared = {
+    shared: dict[str, Any] = {
         "eigenvalues": whole.eigenvalues[:modes],
         "modes": whole.modes[:modes],
         "weight": whole.root**2,

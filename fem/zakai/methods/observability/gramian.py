@@ -91,6 +91,7 @@ def gramian[T](
             return converge(problem, solver, solve, lambda *both: Difference(compare(*both)), start)
         except _Hasty as hasty:
             start = replace(start, step=hasty.args[0])
+            growth.clear()
 
 
 class _Pair:
@@ -148,7 +149,7 @@ class _Pair:
         roughness, pace = monitor.roughness.max(), largest(self.space.comm, (self.h**2).sum(0).max(initial=0))
         if sweep.solver.cells is not None and sides.any():
             raise Refusal("the gramian depends on an open side of the box; widen the box, or give only a tolerance")
-        self.hopeless = not is_fixed(sweep.problem, sweep.solver) and (sides.any() or roughness > 1)
+        self.hopeless = not is_fixed(sweep.problem, sweep.solver) and bool(sides.any() or roughness > 1)
         if not sides.any():
             return
         if self.step * pace > 12 and not sweep.solver.substeps:
@@ -216,7 +217,7 @@ def _require_finite(growth: list[tuple[float, float]], space: Space, log_trace: 
         width = growth.pop()[0]
     growth.append((width, log_trace))
     rises = np.diff([size for _, size in growth[-3:]])
-    if len(rises) == 2 and rises[0] > 1 and rises[1] > max(rises[0], 20):
+    if len(rises) == 2 and 3 < rises[0] < rises[1]:
         raise Refusal(
             "the gramian is infinite at this horizon: it grows without bound as the box widens, because h does; "
             "shorten the horizon, narrow the prior, bound h, or add reflecting walls"
@@ -226,5 +227,5 @@ def _require_finite(growth: list[tuple[float, float]], space: Space, log_trace: 
 def _overflow(time: float) -> Refusal:
     return Refusal(
         f"the gramian, which grows as fast as exp(t·h²/noise²), is infinite or past the range of arithmetic from a "
-        f"horizon of about {time:.2g}; shorten the horizon"
+        f"horizon of about {time:.2g}; shorten the horizon, which changes nothing about what is observable"
     )

@@ -48,7 +48,7 @@ def chain_figure(found: ChainObservability) -> Any:
     """The spectrum, the gramian, and the unobservable measures or else the modes."""
     page = plots.figure(12, 3.8)
     axes = _panels(page, 1, 3)
-    _spectrum(axes[0], found.eigenvalues[: found.dimension])
+    _spectrum(axes[0], found.eigenvalues[found.eigenvalues > 0])
     page.colorbar(axes[1].imshow(found.gramian, cmap="Blues", aspect="auto"), ax=axes[1], format="%.3g")
     verdict = "observable" if found.observable else "detectable" if found.detectable else "not detectable"
     axes[1].set(title=f"Gramian: rank {found.dimension} of {found.unknowns}, {verdict}", xlabel="state", ylabel="state")

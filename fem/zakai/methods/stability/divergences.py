@@ -54,6 +54,7 @@ class Twins:
         )
         self.priors = np.array([batch.prior, self.space.law(wrong, self._values, "wrong_prior")])
         self._one = self.space.observable(np.ones(self.space.size)) * self.space.alive
+        self.stranded = 0.0  # the most mass that the right filter has had where the wrong one was noise
         self._leaks = not self.space.alive.all()
 
     @cached_property
@@ -94,9 +95,9 @@ class Twins:
         return [slice(first, first + rows) for first in range(0, count, rows)]
 
     def _sums(self, states: Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Any:
-        found = []
+        found, reports = [], set(self.batch.reports.tolist())
         for event, (laws, weights, data) in enumerate(states):
-            if event in self.batch.reports:
+            if event in reports:
                 measured = self._measure(laws, data) if event else np.outer(self.initial, np.ones(len(weights)))
                 found.append([*(np.where(weights > 0, measured, 0) @ weights), weights.sum()])
         return np.array(found)
@@ -128,7 +129,7 @@ class Twins:
             yield laws, weights, data
 
     def along_samples(
-        self, sensor: Samples, times: np.ndarray, values: np.ndarray, absorbed: np.ndarray
+        self, sensor: Any, times: np.ndarray, values: np.ndarray, absorbed: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """The same for samples."""
         count, model = len(values), self.batch.problem.model
@@ -153,6 +154,7 @@ class Twins:
                 # Below the depth of their ripples densities are noise, and γ would be wild.
                 noise = -2 * q.min(1, keepdims=True).clip(max=-1e-290)
                 lift = np.maximum(noise - q, 0)
+                self.stranded = max(self.stranded, abs((p * (lift > 0)) @ space.volumes).max())
                 p, q = np.maximum(p + lift, 0), q + lift
             for name in wanted:
                 if name == "tv" and self._line is not None:

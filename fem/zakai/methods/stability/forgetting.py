@@ -146,8 +146,8 @@ def _poincare(
     from zakai.methods.stability.poincare import poincare
 
     model, length = problem.model, problem.finish - problem.start
-    data = simulate(model, problem.observations, problem.finish, step or length / RUN, seed).observations
-    if isinstance(data, Samples):  # as in the ensemble, none comes at the start
+    data: Any = simulate(model, problem.observations, problem.finish, step or length / RUN, seed).observations
+    if isinstance(problem.observations, Samples):  # as in the ensemble, none comes at the start
         data = Samples(data.times[1:], data.values[1:], data.h, data.noise, **data.extras)
     conditional = poincare(model.replace(prior=wrong), data, solver=solver)
     try:

@@ -32,6 +32,7 @@ FLOOR, EXACT_FLOOR = 1e-2, 1e-8  # of the start: the least unit of error, with s
 REPLICATES = 24
 FEWEST, MOST = 32, 2**15  # paths in a replicate
 SPACE, TIME = 0.25, 0.2  # their shares of the tolerance
+GROWTH = 10  # times its first size past which a space is not refined for the wrong filter's tails
 PATIENCE = 1800.0  # seconds of sampling still to do, past which a request is refused
 logger = logging.getLogger("zakai")
 
@@ -151,19 +152,26 @@ class Study:
             problem = replace(problem, observations=Path(h=h, noise=sqrt(self.interval or 1)), probed=sensor.fields)
             data = self._draw(16, (self.seed, 0))
 
+        sizes: list[int] = []
+
         def measure(batch: Batch, innovations: np.ndarray) -> np.ndarray:
             twins = self._twins(batch.space, 1, batch.flow.depth) if self.sampled else self._twins_on(batch)
             sums = twins.of_samples(*data) if self.sampled else twins.of_path(innovations)
+            sizes.append(batch.space.size)
+            if (
+                {"chi2", "kl"} & {*self.names}
+                and sizes[-1] > GROWTH * sizes[0]
+                and twins.stranded > solver.tolerance / 100
+            ):
+                raise Refusal(
+                    "χ² and KL need the wrong filter's tails farther out than can be resolved; widen wrong_prior, or "
+                    'ask for divergences = ["tv"]'
+                )
             found = np.nan_to_num(_ratios(sums[None, None, self._rows])[0, 0], nan=np.nan)  # inf must equal inf
             return np.log(abs(found) + self._floors(twins) / 2) * 1.5
 
         solver = replace(self.solver, tolerance=max(SPACE * self.solver.tolerance, 1e-12))
-        try:
-            found = resolve(problem, solver, self.step, measure, [self.wrong, *self.also], 1 if self.blind else 16)
-        except Refusal as refusal:
-            raise Refusal(
-                f"{refusal}. χ² and KL need the wrong filter's far tails: leave them out of divergences"
-            ) from None
+        found = resolve(problem, solver, self.step, measure, [self.wrong, *self.also], 1 if self.blind else 16)
         return found.space, found.error
 
     def _twins_on(self, batch: Batch) -> Twins:
@@ -242,7 +250,7 @@ class Study:
             row, column = np.unravel_index(errors.argmax(), errors.shape)
             raise Refusal(
                 f"the tolerance {self.solver.tolerance:g} needs {need}, over {seconds / 3600:.2g} hours, for "
-                f"{self.names[column]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the number of paths, "
+                f"{self.names[int(column)]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the number of paths, "
                 "leave that out of divergences, or use more ranks"
             )
 

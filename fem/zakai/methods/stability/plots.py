@@ -96,7 +96,7 @@ def _divergences(ax: Any, found: Stability) -> None:
     t, shown = found.times, False
     for name, values in found.values.items():
         (label, colour), kept = SERIES[name], np.isfinite(values) & (values > 0)
-        errors, shown = 2 * np.nan_to_num(found.standard_errors[name][kept]), shown or kept.any()
+        errors, shown = 2 * np.nan_to_num(found.standard_errors[name][kept]), shown or bool(kept.any())
         ax.errorbar(t[kept], values[kept], errors, fmt=".-", color=colour, linewidth=1.1, label=label)
     first = found.values.get("chi2", [np.inf])[0]
     if found.bounds and found.bounds.best and found.bounds.least_ratio and 0 < first < np.inf:
