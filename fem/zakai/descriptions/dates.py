@@ -90,7 +90,7 @@ def count_dates(counts: np.ndarray, refuse: Callable[[np.ndarray, str], None], e
     origin, tick, unit, least = EPOCHS[epoch]
     seconds, known = np.nan_to_num(counts) * tick, ~np.isnan(counts)
     refuse((counts < least) | (abs(counts) > 2e10 / tick), f"is out of the range of {epoch} dates; check epoch")
-    steps = np.rint(seconds * (np.timedelta64(1, "s") / np.timedelta64(1, unit))).astype(f"m8[{unit}]")
+    steps = np.rint(seconds * {"ms": 1e3, "us": 1e6}[unit]).astype(f"m8[{unit}]")
     values = np.where(known, np.datetime64(origin, "us") + steps, np.datetime64("NaT", "us"))
     if zone is not None and epoch != "unix":
         values = _utc(values, zone)

@@ -38,7 +38,11 @@ class Record:
 
     def append(self, time: Any, values: Any, columns: Mapping[str, Any]) -> None:
         if not self._rows:
-            self.clock, self._names = Clock.read([time], self._sensor.clock.unit)[0], list(columns)
+            given = self._sensor.clock
+            self.clock, self._names = (
+                Clock.read([time], given.unit if given.origin is None else given)[0],
+                list(columns),
+            )
         times, channels = self.times(time), len(self._sensor.h)
         values = np.full(channels, np.nan) if values is None else numbers(values, "values", finite=False).ravel()
         if len(times) != 1 or len(values) != channels:
