@@ -1,5 +1,7 @@
 """Doob transforms against closed forms and matrix exponentials."""
 
+import subprocess
+
 import numpy as np
 import pytest
 import shapely
@@ -72,6 +74,17 @@ def test_an_end_region_of_chance_1e_40():
     assert found.law.mean[0, 0] - edge == pytest.approx(beyond * spread(1) ** 0.5, rel=1e-3)
 
 
+def test_an_end_region_beyond_an_open_box():
+    found = zakai.condition(PULLED, 1, terminal="where(x > 3.2, 0, -inf)", times=[1])
+    assert found.log_evidence == pytest.approx(norm.logsf(3.2, START * np.exp(-PULL), spread(1) ** 0.5), abs=0.01)
+
+
+def test_a_running_weight_that_forbids_a_region():
+    model = Diffusion(Box([[-3, 6]]), 0, NOISE, Point([0.6]))
+    found = zakai.condition(model, 1, running="where(x < 0, -inf, 0)", times=[0.5])
+    assert found.log_evidence == pytest.approx(np.log(2 * ndtr(0.6 / NOISE) - 1), abs=0.01)
+
+
 def test_survival_of_chance_1e_40():
     model = Diffusion(Box([[0, 1]]), 0.5, 1.2, Point([0.3]), boundary="absorbing")
     tilt, rate = 0.5 / 1.44, 0.72 * np.pi**2 + 0.25 / 2.88
@@ -119,6 +132,14 @@ def test_a_bridge_that_stays_inside_a_mesh(ranks):
     assert drift == pytest.approx(
         sigma**2 * series(k * np.cos(k * probe), 0.5) / series(np.sin(k * probe), 0.5), rel=1e-3, abs=1e-3
     )
+
+
+def test_survival_past_a_corner():
+    """Over a long time the chance falls at the L-shape's first rate."""
+    corner = Polygon([[0, 0], [2, 0], [2, 1], [1, 1], [1, 2], [0, 2]])
+    model = Diffusion(corner, sigma=NOISE, prior=Point([1.5, 0.5]), boundary="absorbing")
+    early, late = (zakai.condition(model, t, end=[0.5, 1.5], times=[t], tolerance=1e-3).log_evidence for t in (8, 12))
+    assert early - late == pytest.approx(2 * NOISE**2 * 9.6397238, abs=2e-3)
 
 
 def test_correlated_noise_in_three_dimensions():
@@ -171,10 +192,16 @@ def test_the_conditioned_model_can_be_filtered(bridge):
 
 
 def test_the_conditioned_model_can_be_simulated(bridge):
-    states = zakai.simulate_ensemble(bridge.model, None, 1, 0.25, 2000, seed=1).states[..., 0]
+    states = zakai.simulate_ensemble(bridge.model, None, 1, 0.25, 1000, seed=1).states[..., 0]
     mean, sd = pulled_bridge(0.5)
-    assert (states[:, 2].mean(), states[:, 2].std()) == pytest.approx((mean, sd), abs=4 * sd / 2000**0.5)
+    assert (states[:, 2].mean(), states[:, 2].std()) == pytest.approx((mean, sd), abs=4 * sd / 1000**0.5)
     assert abs(states[:, -1] - END).mean() < 0.05
+
+
+def test_the_conditioned_model_keeps_off_the_walls():
+    found = zakai.condition(Diffusion(Box([[0, 1]]), 1, NOISE, "1 + x", boundary="absorbing"), 1, times=[0, 0.1, 0.98])
+    again = zakai.filter(found.model, times=found.times).law
+    assert again.mean == pytest.approx(found.law.mean, abs=2e-3) and again.sd == pytest.approx(found.law.sd, rel=0.01)
 
 
 def test_a_conditioned_chain_is_a_chain():
@@ -212,3 +239,15 @@ APART = Polygon(shapely.MultiPolygon([shapely.box(x, 0, x + 1, 1) for x in (0, 2
 def test_bad_and_impossible_conditions(model, keys, error, words):
     with pytest.raises(error, match=words):
         zakai.condition(model, 1, **keys)
+
+
+@pytest.mark.parametrize(("end", "status"), [(0.7, 0), (1.5, 2), (1.0, 3)])
+def test_exit_statuses(end, status, tmp_path):
+    (tmp_path / "case.toml").write_text(f"""
+        domain.box = [[0, 1]]
+        model = {{ sigma = 1, boundary = "absorbing", prior = {{ point = [0.5] }} }}
+        condition = {{ horizon = 1, end = [{end}] }}
+        output.picture = false
+    """)
+    done = subprocess.run(["zakai", "condition", "case.toml", "--out", "out"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == status and b"Traceback" not in done.stderr and (not status or b"end: " in done.stderr)

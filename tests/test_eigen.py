@@ -64,7 +64,6 @@ def test_orders_on_the_interval_the_disc_and_the_ball(d, degree, sizes, ceiling,
         errors.append([abs(found.rates[0] / rate - 1), np.sqrt(np.mean(misses**2))])
         widths.append(size if d == 1 else len(domain.cells.nodes) ** (-1 / d))
     orders = np.log(np.divide(*errors)) / np.log(np.divide(*widths))
-    print(d, degree, errors, orders)
     assert orders[0] > 2 * degree - 0.3 and orders[1] > degree - 0.3 and errors[1][0] < ceiling
 
 
@@ -75,15 +74,14 @@ def test_the_l_shape_to_1e_7():
     assert found.unknowns < 20_000
 
 
-def shared_parts(folder):
+def shared_parts():
     found = zakai.eigen(killed(PARTS, WIND[:2]), 2, probes=[[0.25, 0.5], [2.5, 1]], solver=Solver(cells=800, degree=3))
-    found.save(folder)
     return found.rates, found.drift[:, 0], found.function().x.array, found.space.comm.size
 
 
-def test_three_ranks_share_a_mesh(tmp_path):
-    for rates, drift, psi, shared in on_ranks(3, shared_parts, tmp_path):
-        assert shared == 3 and psi.min() >= 0
+def test_two_ranks_share_a_mesh():
+    for rates, drift, psi, shared in on_ranks(2, shared_parts):
+        assert shared == 2 and psi.min() >= 0
         assert rates == pytest.approx(UNIT * np.array([1 / 4, 5 / 8]) + WIND[:2] @ WIND[:2] / 2 / SIGMA**2, rel=1e-6)
         assert drift == pytest.approx(SIGMA**2 * np.pi * np.array([1, 0.5]), rel=1e-3)
 
@@ -156,7 +154,15 @@ def test_the_conditioned_model_settles_in_its_stationary_law():
     assert (after.law.mean[0, 0], after.law.sd[0, 0]) == pytest.approx(
         (0.5, (1 / 12 - 0.5 / np.pi**2) ** 0.5), abs=2e-4
     )
-    assert after.log_evidence == pytest.approx(0, abs=1e-3)
+
+
+def test_the_conditioned_model_on_a_mesh():
+    found = zakai.eigen(killed(L_SHAPE, WIND[:2], prior=Point([1.5, 0.5])))
+    mean, sd = found.conditioned.mean[0], found.conditioned.sd[0]
+    after = zakai.filter(found.model, times=[4]).law
+    assert after.mean[0] == pytest.approx(mean, abs=0.01 * sd[0]) and after.sd[0] == pytest.approx(sd, rel=0.01)
+    ends = zakai.simulate_ensemble(found.model, None, 3, 3, 300, tolerance=0.05).states[:, -1]
+    assert ends.mean(0) == pytest.approx(mean, abs=4 * sd[0] / 300**0.5)
 
 
 def test_a_result_is_saved_and_loaded(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,12 @@ def driven(
     push: Callable[[np.ndarray, Values], np.ndarray],
     prior: Any,
     timed: bool,
-    jumps: Sequence[float] = (),
+    survives: bool = False,
 ) -> Diffusion:
-    """The problem's diffusion from another prior, with `push` (d, n) added to its drift: `timed` if it uses t."""
+    """The problem's diffusion from another prior, with `push` (d, n) added to its drift: `timed` if it uses t.
+
+    If it `survives` it never meets an absorbing wall. Those then reflect, so that a simulation loses no path to them.
+    """
     model = problem.model
     assert isinstance(model, Diffusion)
 
@@ -29,16 +32,17 @@ def driven(
         values = values_at(problem, t)
         return model.drift_at(x, values) + push(x, values)
 
+    walls = [tag for tag, kind in model.boundary.items() if survives and kind == "absorbing"]
     timed = timed or any(field.names - set(model.parameters) for field in model.coefficients)
     return Diffusion(
         model.domain,
         drift if timed else lambda x: drift(x, problem.start),
         model.sigma,
         prior,
-        boundary=model.boundary,
+        boundary={**model.boundary, **dict.fromkeys(walls, "reflecting")},
         start=problem.start,
         parameters=model.parameters,
-        jumps=[*problem.jumps, *jumps],
+        jumps=problem.jumps.tolist(),
     )
 
 

@@ -10,51 +10,14 @@ from mpi4py import MPI
 from scipy import sparse
 
 from zakai.descriptions.field import Values
-from zakai.descriptions.model import Chain, Diffusion, Model, Point
+from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.driven import Driven, driven, tilted
 from zakai.methods.conditioning.probes import values_at
+from zakai.methods.conditioning.reader import FAINT, Reader
 from zakai.methods.conditioning.transform import transform
-from zakai.operators.grid import Grid
-from zakai.operators.space import Space, constants
 from zakai.sweeps.problem import Problem
-
-FAINT = 1e-4  # times the tolerance: the conditioned law's mass where H is too small to steer by
-
-
-class Reader:
-    """Functions of a space that lives whole on this rank, at any points (d, n). A box's are held level beyond it."""
-
-    def __init__(self, space: Space) -> None:
-        self._space, self._points, self._rows = space, np.zeros(0), sparse.csr_array((0, 0))
-
-    def __call__(self, function: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The values, then each derivative: of shape (1 + d, n)."""
-        space = self._space
-        if not np.array_equal(x, self._points):
-            self._points, points = x.copy(), x.T.copy()
-            for axis, line in enumerate(space.lines if isinstance(space, Grid) else ()):
-                if not line.periodic:  # the cell at an open side is bent down to 0
-                    low, high = line.edges[[0, -1]] + line.widths[[0, -1]] * [0.5, -0.5] * np.equal(line.ends, "open")
-                    points[:, axis] = points[:, axis].clip(low, high)
-            self._rows = sparse.vstack([space.probes(points, axis, "drift") for axis in (None, *range(len(x)))])
-        return (self._rows @ function).reshape(-1, x.shape[1])
-
-    def slope(self, function: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
-        """∇log of a function, fading to 0 where that falls below `floor`."""
-        read = self(function, x)
-        height = np.maximum(read[0] / floor, 1e-100)
-        return read[1:] / floor / (height + 1 / height)
-
-    def weighed(self, model: Model, function: np.ndarray) -> Any:
-        """A model's prior, times a function."""
-        prior, values = model.prior, constants(model, model.start or 0.0)
-        if isinstance(prior, Point):
-            return prior
-        if model.states:
-            return prior(self._space.nodes, values, model.states) * function.clip(0)
-        return lambda x: prior(x, values) * self(function, x)[0].clip(0)
 
 
 class Feedback:
@@ -74,7 +37,7 @@ class Feedback:
         alone = replace(problem, times=np.array(ladder), comm=MPI.COMM_SELF)
         quiet = replace(solver, progress=False, checkpoint=None, resume=False)
         found = transform(alone, quiet, np.zeros((0, model.dimension)), alone.reported, len(alone.reported))
-        futures, self._reader = found.answer.futures, Reader(found.sweep.space)
+        futures, self._reader = found.answer.futures, Reader(model, found.resolution.layout, found.sweep.space)
         if len(futures.fields) < len(alone.reported) - 1:
             raise Refusal(
                 f"the conditioned model needs H at {len(alone.reported)} times on {found.sweep.space.size} unknowns, "
@@ -88,7 +51,7 @@ class Feedback:
             rows.pop()
         self._times, self._fields = alone.reported[rows], [futures.fields[row] for row in rows]
         self._floors = FAINT * solver.tolerance * futures.usual[rows]
-        self.prior = self._reader.weighed(model.replace(start=problem.start), self._fields[0][0])
+        self.prior = self._reader.weighed(self._fields[0][0], problem.start)
 
     def _between(self, time: float) -> tuple[int, float]:
         """The rung before a time, and the share of the way from it to the next."""
@@ -103,7 +66,8 @@ class Feedback:
             shares = [1 - share, share] * left / ([1 - share, share] @ left)
         else:
             shares = np.array([1 - share, share])
-        return sum(s * self._reader.slope(self._fields[k][0], x, self._floors[k]) for k, s in enumerate(shares, row))
+        pair = [field for field, _ in self._fields[row : row + 2]]
+        return np.einsum("k,kin->in", shares, self._reader.slopes(pair, x, self._floors[row : row + 2]))
 
     def control(self, x: np.ndarray, t: float) -> np.ndarray:
         """σᵀ∇log H at points (d, n), of shape (p, n)."""
@@ -151,7 +115,7 @@ class Feedback:
         def push(x: np.ndarray, values: Values) -> np.ndarray:
             return np.einsum("ikn,kn->in", model.sigma_at(x, values), self.control(x, values["t"]))
 
-        return driven(problem, push, self.prior, timed=True)
+        return driven(problem, push, self.prior, timed=True, survives=True)
 
 
 def _crossing(problem: Problem, sd: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from zakai.descriptions.field import AXES
 from zakai.descriptions.solver import Solver
 from zakai.methods.conditioning.feasibility import feasible, require_off_walls
 from zakai.methods.conditioning.futures import Futures
@@ -21,6 +22,7 @@ from zakai.sweeps.sweep import Sweep
 
 TIMES = 21  # reported, if none are asked for
 GRADED = 60_000  # unknowns up to which a mesh is graded in advance
+STEEP = 1 / (2**0.5 - 1)  # an error that goes like the root of the step, over what halving the step changes
 SCOUTS = 3  # probes a round whose paths are followed, to find where they need cells
 
 
@@ -44,6 +46,7 @@ def transform(
 ) -> Converged[Transform]:
     """A problem's smoother, and its H at the probes (m, d) at some reported times, to the tolerance. Collective."""
     latest: Futures | None = None
+    safety = STEEP if _is_steep(problem) else 1.0
 
     def solve(sweep: Sweep) -> Transform:
         nonlocal latest
@@ -66,10 +69,10 @@ def transform(
     def compare(coarse: Transform, fine: Transform) -> Difference:
         found = difference([coarse.moments], [fine.moments])
         errors = coarse.futures.distance(fine.futures, fine.moments.sd[fine.futures.rows])
-        found = replace(found, error=float(errors.max(initial=found.error)))
+        found = replace(found, error=safety * float(errors.max(initial=found.error)))
         for _ in range(min(SCOUTS, len(probes))):
             i, probe = divmod(int(errors.argmax()), len(probes))
-            if errors[i, probe] > ACCEPT * solver.tolerance:
+            if safety * errors[i, probe] > ACCEPT * solver.tolerance:
                 found = replace(found, times=(times[i], *found.times))
                 if coarse.futures.sweep.monitor and not (problem.model.states or is_fixed(problem, solver)):
                     coarse.futures.scout(i, probe)
@@ -78,6 +81,14 @@ def transform(
 
     first = feasible(problem, solver, around(problem, solver, probes))
     return converge(problem, solver, solve, compare, first if solver.fixed else _cornered(first, solver.tolerance))
+
+
+def _is_steep(problem: Problem) -> bool:
+    """Whether the running weight may jump in space. It then acts like a wall that is only looked at after each step."""
+    running, axes = problem.running, set(AXES[: problem.model.dimension])
+    if running is None or problem.model.states or not running.axes:
+        return False
+    return not running.formulas or any(formula.jumps_in(axes) for formula in running.formulas)
 
 
 def _cornered(resolution: Resolution, tolerance: float) -> Resolution:

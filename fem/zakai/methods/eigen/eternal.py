@@ -10,7 +10,7 @@ from mpi4py import MPI
 from zakai.descriptions.field import Values
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.methods.conditioning.driven import driven, tilted
-from zakai.methods.conditioning.feedback import FAINT, Reader
+from zakai.methods.conditioning.reader import FAINT, Reader
 from zakai.methods.eigen.solution import Solution
 from zakai.operators.space import constants
 from zakai.sweeps.problem import Problem
@@ -22,8 +22,9 @@ def eternal_model(solution: Solution) -> Model:
     start = np.reshape(model.prior.at if isinstance(model.prior, Point) else [], (-1, model.dimension))
     layout = replace(solution.layout, comm=MPI.COMM_SELF)  # type: ignore[type-var]
     alone = Solution(model, solution.running, 1, start, solver, layout, solution.degree)
-    reader, problem = Reader(alone.space), Problem(model, times=np.array([model.start or 0.0]), comm=MPI.COMM_SELF)
-    prior = reader.weighed(model, alone.first)
+    reader = Reader(model, layout, alone.space)
+    problem = Problem(model, times=np.array([model.start or 0.0]), comm=MPI.COMM_SELF)
+    prior = reader.weighed(alone.first, problem.start)
     if isinstance(model, Chain):
         return Chain(tilted(model.rates_at(constants(model)), alone.firsts), prior, start=model.start)
     assert isinstance(model, Diffusion)
@@ -31,6 +32,6 @@ def eternal_model(solution: Solution) -> Model:
 
     def push(x: np.ndarray, values: Values) -> np.ndarray:
         sigma = model.sigma_at(x, values)
-        return np.einsum("ikn,jkn,jn->in", sigma, sigma, reader.slope(alone.firsts, x, floor))
+        return np.einsum("ikn,jkn,jn->in", sigma, sigma, reader.slopes([alone.firsts], x, floor)[0])
 
-    return driven(problem, push, prior, timed=False)
+    return driven(problem, push, prior, timed=False, survives=True)

@@ -136,7 +136,7 @@ class Solution:
         self.values = np.array([found[part].values[k] for _, part, k in chosen])
         self.right = np.array([self._spread(part, found[part].right[k]) for _, part, k in chosen])
         self.density = self._spread(self.home, home.left.clip(0) if space.states else home.left)
-        x, weights, psi = space.nodes, space.weights(self.density), self.right[0].real
+        x, weights, psi = space.nodes, space.weights(self.density), self.right[0].real.copy()
         if isinstance(self.layout, MeshLayout):  # sums over the nodes would halve the moments' order
             x, volumes, (density, psi) = eigen_cells.quadrature(self.layout.cells, space, np.array([self.density, psi]))
             weights = volumes * density
