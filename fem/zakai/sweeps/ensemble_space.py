@@ -43,12 +43,14 @@ def resolve(
     priors: Sequence[Field | Point] = (),
     paths: int = 8,
     others: Callable[[Batch, np.ndarray], Iterable[np.ndarray]] = lambda batch, innovations: (),
+    depth: float = np.inf,
 ) -> Resolved:
     """A space on which `measure` is within the solver's tolerance, for steps of `step`. Each rank finds the same alone.
 
     `measure` takes a batch and innovations (events, paths, channels), the same on every space, and gives numbers in
     the units of the tolerance. The space follows the filters of those paths, from the model's prior and from `priors`;
-    and from the prior along the further increments of Z that `others` makes of the same arguments.
+    and from the prior along the further increments of Z that `others` makes of the same arguments. `depth` caps that
+    of the series, for a measure that needs no far tails.
     """
     problem, solver = replace(problem, comm=MPI.COMM_SELF), replace(solver, checkpoint=None, resume=False)
     spaces: list[Space] = []
@@ -56,7 +58,7 @@ def resolve(
     bare = replace(problem, observations=Samples(), probed=probed)  # so that the search leaves the step alone
 
     def solve(sweep: Sweep) -> np.ndarray:
-        batch = Batch(problem, sweep.space, step, 1, sweep.flow.depth, solver.petsc, merge=False)
+        batch = Batch(problem, sweep.space, step, 1, min(sweep.flow.depth, depth), solver.petsc, merge=False)
         size = sweep.space.size
         afford(4.0 * len(batch) * paths * size, solver, f"{len(batch):,} steps on {size:,} unknowns", "ask for less")
         spaces[:] = *spaces[-1:], sweep.space

@@ -62,6 +62,10 @@ def _seen(fields: dict[str, np.ndarray]) -> np.ndarray:
     return fields["filter"] >= SHOWN * fields["filter"].max(1, keepdims=True)
 
 
+def _across(x: np.ndarray, count: int) -> np.ndarray:
+    return np.linspace(x.min() - 1e-9, x.max() + 1e-9, count)
+
+
 def _colours(name: str, values: np.ndarray) -> dict[str, Any]:
     if name == "costate":
         reach = abs(values).max() or 1.0
@@ -73,7 +77,7 @@ def _against_time(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str)
     space, times, axis = dual.space, dual.clock.stamps(dual.times), "state" if dual.space.states else "x"
     x, values, seen = space.nodes[0], fields[name], np.ones_like(fields[name], bool)
     if not space.states:
-        x = np.linspace(*np.quantile(x[_seen(fields).any(0)], [0, 1]), 300)
+        x = _across(x[_seen(fields).any(0)], 300)
         sketch = space.sketch(np.concatenate([values, fields["filter"]]))
         assert sketch is not None
         order = np.argsort(sketch.points[:, 0])
@@ -110,16 +114,15 @@ def _plane(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str, row: i
         ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
         ax.set_aspect("equal", "datalim")
     else:
-        ax.set(
-            xlim=np.quantile(sketch.points[ever > 0, 0], [0, 1]), ylim=np.quantile(sketch.points[ever > 0, 1], [0, 1])
-        )
+        x, y = (_across(part[ever > 0], 2) for part in sketch.points.T)
+        ax.set(xlim=x, ylim=y)
 
 
 def _projection(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str, row: int) -> None:
     """A marginal on the x–y plane, blurred to hide the nodes; of Y, its mean over z under the filter."""
     nodes, axes, kernels = dual.space.nodes[:2], [], []
     for x in nodes:
-        axes.append(np.linspace(*np.quantile(x[_seen(fields).any(0)], [0, 1]) + [-1e-9, 1e-9], 60))
+        axes.append(_across(x[_seen(fields).any(0)], 60))
         width = np.ptp(axes[-1]) * max(0.03, 0.8 / len(x) ** (1 / 3))
         kernels.append(np.exp(-np.square((axes[-1][:, None] - x) / width) / 2) / (width * np.sqrt(2 * np.pi)))
     law = dual.filter[row]

@@ -18,7 +18,7 @@ from zakai.parallel import largest
 from zakai.sweeps.ensemble_means import Mean, replicate
 
 REPLICATES, FEWEST = 16, 16  # independent estimates, and the fewest rows in each
-TIME = 0.35  # the time step's share of the tolerance
+TIME = 0.45  # the time step's share of the tolerance
 PATIENCE = 3600.0  # seconds of work still to do on one estimate, past which it is refused
 logger = logging.getLogger("zakai")
 
@@ -75,7 +75,8 @@ class Effort:
         """Means whose bias plus four standard errors is within the tolerance, in each of the `norms`. Collective.
 
         `sampler(split)(rows, seed)` gives a sample with each step in 2·split parts, and one in `split` parts from the
-        same noise. The ranks share the replicates.
+        same noise. They are extrapolated as in `refine`, and that change counts as the bias.
+        The ranks share the replicates.
         """
         split, first = self.substeps or split, max(ceil((self.samples or 0) / REPLICATES), FEWEST)
         draw, wanted, done = sampler(split), first, 0
@@ -89,12 +90,12 @@ class Effort:
             done += rows * blocks
             pace = largest(self.comm, time.perf_counter() - began) / (rows * blocks)
 
-            fine = {name: both[:, 0] / done for name, both in sums.items()}
-            shifts = {name: Mean.of((sums[name][:, 0] - sums[name][:, 1]) / done) for name in norms}
-            scatter = _finite(4 * _sizes({name: Mean.of(fine[name]).standard_error for name in norms}, norms), what)
-            # Halving a step removes three quarters of its bias; a half, not a third, leaves a margin.
-            bias = _sizes({name: shift.value / 2 for name, shift in shifts.items()}, norms)
-            doubt = _sizes({name: shift.standard_error / 2 for name, shift in shifts.items()}, norms)
+            change = {name: (both[:, 0] - both[:, 1]) / (3 * done) for name, both in sums.items()}
+            limit = {name: both[:, 0] / done + change[name] for name, both in sums.items()}
+            shifts = {name: Mean.of(change[name]) for name in norms}
+            scatter = _finite(4 * _sizes({name: Mean.of(limit[name]).standard_error for name in norms}, norms), what)
+            bias = _sizes({name: shift.value for name, shift in shifts.items()}, norms)
+            doubt = _sizes({name: shift.standard_error for name, shift in shifts.items()}, norms)
             errors = scatter + _finite(bias, what)
             logger.info(
                 "%s: %d samples, split %d: 4 standard errors %s, bias %s", what, REPLICATES * done, split,
@@ -111,7 +112,7 @@ class Effort:
             sure = (bias - 3 * doubt).clip(0) * (not self.substeps)
             excess = (((scatter if self.substeps else errors) - sure) / (self.tolerance - sure).clip(1e-300)).max()
             if self.samples or excess <= 1:
-                return Estimate(fine, float(errors.max()), REPLICATES * done, split)
+                return Estimate(limit, float(errors.max()), REPLICATES * done, split)
             self._be_patient(pace * done * excess**1.5, what)
             wanted = done + max(ceil(done * min(1.1 * excess**1.6 - 1, 15)), done // 2, FEWEST)
 

@@ -81,7 +81,8 @@ def dual(
     costs = study.costs()
     estimates = {name: Mean.of(replicates) for name, replicates in costs.replicates.items()}
     estimates |= {name: Mean.of(series.swapaxes(0, 1)) for name, series in found.series.items() if name not in WORKINGS}
-    values, errors = {name: mean.value for name, mean in estimates.items()}, [found.error, costs.error]
+    values: dict[str, Any] = {name: m.value if m.value.ndim else float(m.value) for name, m in estimates.items()}
+    errors = [found.error, costs.error]
     if record:
         values["z"] = record.at(found.times)
         if model.states and isinstance(rule, Deterministic) and rule.schedule is None:
@@ -89,7 +90,7 @@ def dual(
             errors.append(error)
     return Dual(
         times=found.times,
-        **{name: value if np.ndim(value) else float(value) for name, value in values.items()},
+        **values,
         standard_errors={name: mean.standard_error for name, mean in estimates.items()},
         gaps=found.gaps if record else {},
         probes=points,

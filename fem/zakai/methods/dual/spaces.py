@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import log
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def suited(
 
     around = [_around(points, model)] if len(points) and "open" in model.boundary.values() and not solver.fixed else []
     solver = replace(solver, tolerance=max(SPACE * solver.tolerance, 1e-12), substeps=None)
-    found = resolve(problem, solver, step, measure, around, others=others)
+    found = resolve(problem, solver, step, measure, around, others=others, depth=log(500 / solver.tolerance))
     return found.space, found.error
 
 

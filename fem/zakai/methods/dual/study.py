@@ -88,7 +88,8 @@ class Study:
 
         if isinstance(self.control, Deterministic):
             return self._planned(self.control, effort, times, wanted, filters)
-        return [self._adapted(effort, time, filters) for time in progress(wanted, "dual", self.solver.progress)]
+        order: list[float] = wanted.tolist()
+        return [self._adapted(effort, time, filters) for time in progress(order, "dual", self.solver.progress)]
 
     def kalman(self, times: np.ndarray) -> tuple[np.ndarray, float]:
         """A chain's Kalman filter along the record, of shape (times, states), and its error."""

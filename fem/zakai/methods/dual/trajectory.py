@@ -43,7 +43,7 @@ def along(study: Study, given: np.ndarray, steps: int | None) -> Trajectory:
     """At the `given` times, start and horizon among them, and at even `steps`; by default enough to close the gaps."""
     problem, tolerance, share, before = study.problem, study.solver.tolerance, 1.0, np.inf
     known: dict[float, Estimate] = {}
-    for count in [steps] if steps else STEPS * 2 ** np.arange(DOUBLINGS + 1):
+    for count in [steps] if steps else [STEPS * 2**k for k in range(DOUBLINGS + 1)]:
         require_memory(study.space.size, len(problem.observations.h), study.solver, 0, count, count + len(given))
         times = joined(given, problem.start + (problem.finish - problem.start) * (np.arange(count) / count))
         wanted = np.setdiff1d(times, list(known))
