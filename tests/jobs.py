@@ -47,7 +47,7 @@ def main(number, sweep, block, *arguments):
     from zakai.sweeps import checkpoint
     from zakai.sweeps import sweep as sweeps
 
-    checkpoint.SHARE, checkpoint.POLL, sweeps.BLOCK = np.inf, 0, 2**14
+    checkpoint.SHARE, checkpoint.POLL, sweeps.BLOCK = np.inf, 0, 2**11
     add, comm, seen = Moments.add, MPI.COMM_WORLD, []
 
     def spy(self, part):
