@@ -63,7 +63,7 @@ def graded(cells: Cells, kinds: Mapping[str, str], degree: int, error: float) ->
         return cells
     corners, powers = _corners(cells, kinds)
     scale = np.sqrt(sizes(cells).sum() / 2) / 2
-    share = error / max(np.count_nonzero(powers < 0.9), 1) / np.maximum(np.sin(np.pi * powers) ** 2, 1e-30)
+    share = error / max(int((powers < 0.9).sum()), 1) / np.maximum(np.sin(np.pi * powers) ** 2, 1e-30)
     widths = scale * degree**2 * share ** (0.5 / powers)
     places, widths = cells.points[corners] @ [1, 1j], np.maximum(widths, 1e-9 * abs(cells.points).max())
     order = np.argsort(places)

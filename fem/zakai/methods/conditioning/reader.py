@@ -26,7 +26,8 @@ class Reader:
 
         self._evaluate = interpolant(model, layout, space)
         self._nudges = NUDGE * np.diff(model.domain.bounds) * np.c_[np.zeros(d), np.eye(d), -np.eye(d)]
-        self._ends, self._periods = np.tile([-np.inf, np.inf], (d, 1)), {}
+        self._ends = np.tile([-np.inf, np.inf], (d, 1))
+        self._periods: dict[int, float] = {}
         for axis, line in enumerate(space.lines if isinstance(space, Grid) else ()):
             inset = line.widths[[0, -1]] * [0.5, -0.5] * np.equal(line.ends, "open")  # that cell is bent down to 0
             self._ends[axis] = line.edges[[0, -1]] + inset

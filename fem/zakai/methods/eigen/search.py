@@ -82,7 +82,7 @@ def _first(model: Diffusion, solver: Solver, fields: list[Field], probes: np.nda
         kinds = {side: "reflecting" if kind == "open" else kind for side, kind in layout.boundary.items()}
         layout = replace(layout, boundary=kinds)
         if not fixed and d == 3 and not any(field.axes for field in fields) and count < 10:
-            layout = replace(layout, edges=tuple(np.linspace(*ends, 3) for ends in model.domain.bounds))
+            layout = replace(layout, edges=tuple(np.linspace(low, high, 3) for low, high in model.domain.bounds))
         layout = layout if fixed else clear_of(model, layout, probes)
     else:
         degree = min(degree - (d == 3 and not len(probes)), HIGHEST[d - 1])
@@ -178,7 +178,7 @@ class _Search:
             if may_raise and fine.roughness().max() < 0.35 * rough.max():
                 return fine
             excess = rough / rough.max() * np.clip(np.sqrt(bulk / self.aim) * 3, 4, 100)
-        for probe in np.argsort(-at_probes)[: min(np.count_nonzero(at_probes > self.aim), 32)]:
+        for probe in np.argsort(-at_probes)[: min(int((at_probes > self.aim).sum()), 32)]:
             rough = coarse.probe_roughness(probe)
             excess = np.maximum(
                 excess, rough / rough.max() * np.clip(3 * min(at_probes[probe], 1e3) / self.aim, 4, 100)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import kl_div, rel_entr
 
-from zakai.descriptions.field import Field, Values
+from zakai.descriptions.field import Field, Values, numbers
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
@@ -145,7 +145,7 @@ def _steered_chain(problem: Problem, control: Any, prior: Any) -> tuple[Model, E
     def jumps(t: float) -> tuple[np.ndarray, ...]:
         """Each jump's source, target, rate and factor."""
         rates, factors = model.rates_at(values_at(problem, t)).tocoo(), control(t) if callable(control) else control
-        moves, factors = rates.row != rates.col, factors if sparse.issparse(factors) else np.asarray(factors, float)
+        moves, factors = rates.row != rates.col, factors if sparse.issparse(factors) else numbers(factors, "control")
         if factors.shape != rates.shape:
             raise InputError(f"control: expected a matrix of the shape {rates.shape}, got {factors.shape}")
         source, target = rates.row[moves], rates.col[moves]
