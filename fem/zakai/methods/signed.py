@@ -68,4 +68,6 @@ def _cut(sketch: Sketch, values: np.ndarray, axis: int, height: float) -> tuple[
     low, high = np.concatenate([cells[below == count][:, cut].reshape(-1, 2) for count, cut in CUTS.items()]).T
     table, share = np.c_[sketch.points, values], ((height - z[low]) / (z[high] - z[low]))[:, None]
     section = table[low] * (1 - share) + table[high] * share
+    areas = np.linalg.norm(np.cross(*np.diff(section[:, :3].reshape(-1, 3, 3), axis=1).swapaxes(0, 1)), axis=1)
+    section = section[np.repeat(areas > 1e-4 * areas.max(), 3)]  # slivers would be drawn as streaks
     return section[:, :3], section[:, 3]

@@ -250,8 +250,8 @@ class Study:
             row, column = np.unravel_index(errors.argmax(), errors.shape)
             raise Refusal(
                 f"the tolerance {self.solver.tolerance:g} needs {need}, over {seconds / 3600:.2g} hours, for "
-                f"{self.names[int(column)]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the number of paths, "
-                "leave that out of divergences, or use more ranks"
+                f"{self.names[int(column)]} at t = {self.reported[row]:.6g}; loosen the tolerance, fix the "
+                "number of paths, leave that out of divergences, or use more ranks"
             )
 
 
