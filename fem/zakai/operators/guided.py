@@ -68,7 +68,8 @@ class Guide:
         def worthwhile(cost: float, missing: float) -> bool:
             return must or (cost <= max(8, min(AFFORDABLE / len(heights) / substeps, 500)) and missing < self.slack)
 
-        return race(propose, cloud, self.bias / 8, self.rng, worthwhile)
+        # The weights that a bound cuts off all lie ahead, so that bias adds up over the steps.
+        return race(propose, cloud, self.bias / 64, self.rng, worthwhile)
 
     def roam(self, cloud: Cloud, leg: Leg) -> tuple[Cloud, np.ndarray]:
         """The cloud after a leg of the model itself, and a mask of the absorbed."""

@@ -44,7 +44,7 @@ class Regions:
         for level in levels:
             height = brentq(lambda c, level=level: above(c) - level * mass, 0, top, rtol=1e-4)
             filled = ax.tricontourf(Triangulation(points.real, points.imag, cells), values, levels=[height, 2 * top])
-            rings = [shapely.linearrings(ring) for ring in filled.get_paths()[0].to_polygons() if len(ring) > 3]
+            rings = [shapely.linearrings(x) for x in filled.get_paths()[0].to_polygons() if np.size(x) > 6]
             outline = shapely.node(shapely.multilinestrings(rings)) if rings else None
             found.append(shapely.build_area(outline) if rings else shapely.MultiPolygon())
         return found
