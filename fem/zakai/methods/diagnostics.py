@@ -1,5 +1,8 @@
 """How well the filter predicted each observation."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from zakai.descriptions.observations import Path
@@ -46,7 +49,8 @@ class Diagnostics:
                     miss, variance = data.values[rows, channel] - mean, scatter + spread
                 self._innovations[rows, channel], self._residuals[rows, channel] = miss, miss / np.sqrt(variance)
 
-    def table(self) -> dict[str, np.ndarray]:
+    def table(self, parts: Iterable[Any] = ()) -> dict[str, np.ndarray]:
+        """`parts` are the diagnostics of stretches that were solved again."""
         data, timeline = self._data, self._sweep.timeline
         # Survival between two rows counts toward the later one.
         used = np.flatnonzero(timeline.row >= 0)
@@ -56,4 +60,7 @@ class Diagnostics:
         for channel in range(len(data.h)):
             table[f"innovation_{channel}"] = self._innovations[rows, channel]
             table[f"residual_{channel}"] = self._residuals[rows, channel]
+        for part in (part.table() for part in parts):
+            for name, column in part.items() if len(part["t"]) else ():
+                table[name][np.searchsorted(table["t"], part["t"][0]) :][: len(column)] = column
         return table

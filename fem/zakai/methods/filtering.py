@@ -84,14 +84,14 @@ def laws(
     expectations: Mapping[str, Field] | None = None,
     fields: int = 0,
     start: Resolution | None = None,
-    gather: Gather = lambda sweep, smoother: {},
+    gather: Gather | None = None,
 ) -> Converged[Laws]:
     """A problem's filter, and its smoother, to the solver's tolerance. `gather` adds gatherers to each. Collective."""
 
     def solve(sweep: Sweep) -> Laws:
         moments = [Moments(sweep, expectations, fields) for _ in range(1 + smoothing)]
         diagnostics = Diagnostics(sweep) if sweep.final else None
-        gathered = [gather(sweep, smoother) for smoother in (False, True)[: 1 + smoothing]]
+        gathered = [gather(sweep, smoother) if gather else {} for smoother in (False, True)[: 1 + smoothing]]
         takers: list[list[Any]] = [[first, *others.values()] for first, others in zip(moments, gathered)]
         takers[0] += [diagnostics] if diagnostics else []
         with sweep.following(*(taker for part in takers for taker in part)):
@@ -111,7 +111,15 @@ def laws(
                 found = Difference(float(errors.max()), (problem.reported[errors.argmax()], *found.times))
         return found
 
-    return converge(problem, solver, solve, compare, start, once=True)
+    found = converge(problem, solver, solve, compare, start, once=True, stretches=gather is None)
+    shares = found.sweep.row_evidence if found.parts else np.zeros(0)
+    for part in found.parts:
+        for whole, piece in zip(found.answer.moments, part.moments):
+            whole.splice(piece)
+        shares[whole.rows(piece)] = piece.sweep.row_evidence
+    if found.parts:
+        found.sweep.log_evidence += (shares - found.sweep.row_evidence).sum()
+    return found
 
 
 def _posterior(
@@ -128,13 +136,14 @@ def _posterior(
     wanted = {name: Field(source, f"expectations: {name}") for name, source in (expectations or {}).items()}
     problem = Problem(model, observations, observations.clock.numbers(times), probed=list(wanted.values()))
     extras = Extras(problem, *requests)
-    found = laws(problem, solver, smoothing, wanted, fields, extras.start(solver, smoothing), extras.gather)
+    gather = extras.gather if len(extras.probes) or extras.count or extras.tracking else None
+    found = laws(problem, solver, smoothing, wanted, fields, extras.start(solver, smoothing), gather)
     moments, diagnostics = found.answer.moments, found.answer.diagnostics
     posterior = Posterior(
         filter=moments[0].law(),
         smoother=moments[1].law() if smoothing else None,
         log_evidence=float(found.sweep.log_evidence),
-        diagnostics=diagnostics.table() if diagnostics else {},
+        diagnostics=diagnostics.table([part.diagnostics for part in found.parts]) if diagnostics else {},
         error_estimate=float(found.error),
         unknowns=int(found.sweep.space.size),
         ranks=problem.comm.size,

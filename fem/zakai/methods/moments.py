@@ -121,22 +121,35 @@ class Moments:
         return Law(problem.reported, self.mean, self.sd, probabilities, columns, clock, self.space, weights)
 
     def errors(self, fine: Moments) -> np.ndarray:
-        """Each row's distance from a finer run, in the units of the tolerance. Collective."""
-        a, b = self.law(), fine.law()
+        """The distance from a finer run on each of that run's rows, in the units of the tolerance. Collective."""
+        a, b, rows = self.law(), fine.law(), self.rows(fine)
         if a.probabilities is not None and b.probabilities is not None:
             errors = abs(a.probabilities - b.probabilities).max(1)
         else:
-            shift, unit = abs(a.mean - b.mean), np.maximum(b.sd, 1.0 if self.space.states else 1e-300)
+            shift, unit = abs(a.mean[rows] - b.mean), np.maximum(b.sd, 1.0 if self.space.states else 1e-300)
             for axis in np.flatnonzero(self._periods):
                 period = self._periods[axis]
                 shift[:, axis] = np.minimum(shift[:, axis], period - shift[:, axis])
                 # A law near the uniform one has hardly any direction.
                 unit[:, axis] /= np.minimum(100 * np.exp(-((2 * np.pi * b.sd[:, axis] / period) ** 2) / 2), 1)
-            errors = (np.maximum(shift, abs(a.sd - b.sd)) / unit).max(1)
+            errors = (np.maximum(shift, abs(a.sd[rows] - b.sd)) / unit).max(1)
         for name, (mean, sd) in fine.expected.items():
             unit = max(sd.max(), 1e-6 * abs(mean).max(), 1e-300)
-            errors = np.maximum(errors, abs(self.expected[name][0] - mean) / unit)
+            errors = np.maximum(errors, abs(self.expected[name][0, rows] - mean) / unit)
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+
+    def splice(self, part: Moments) -> None:
+        """Take the rows of a stretch from its own solution. The whole laws that were kept there go."""
+        rows, law = self.rows(part), part.law()
+        self.mean[rows], self.sd[rows] = law.mean, law.sd
+        for name, series in self.expected.items():
+            series[:, rows] = part.expected[name]
+        self.weights = {row: kept for row, kept in self.weights.items() if not rows.start <= row < rows.stop}
+
+    def rows(self, part: Moments) -> slice:
+        """Where a stretch lies."""
+        first = int(np.searchsorted(self.sweep.problem.reported, part.sweep.problem.reported[0]))
+        return slice(first, first + len(part.mean))
 
 
 def difference(coarse: list[Moments], fine: list[Moments]) -> Difference:
@@ -147,4 +160,4 @@ def difference(coarse: list[Moments], fine: list[Moments]) -> Difference:
     spread = 2.5 * np.sqrt(np.mean(errors**2)) if len(errors) >= 50 else 0.0
     worst = np.argpartition(-errors, min(len(errors) - 1, 16))[:16]
     worst = worst[np.argsort(-errors[worst])]
-    return Difference(float(np.max([errors.max(), evidence, spread])), tuple(problem.reported[worst].tolist()))
+    return Difference(float(np.max([errors.max(), evidence, spread])), tuple(problem.reported[worst].tolist()), errors)

@@ -17,7 +17,7 @@ STORED = 2e7  # numbers a rank in the forward terms of one gap; beyond that the 
 
 
 class SeriesAdjoint:
-    """S on the entries of a `pattern`, summed over gaps: the forward terms of a series against Clenshaw's backward ones.
+    """S on the entries of a `pattern`, summed over gaps: a series' forward terms against Clenshaw's backward ones.
 
     The result is the exact derivative of the series. All is collective.
     """
@@ -86,9 +86,7 @@ def _driven(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows y_k = weights_k·source + 2B y_(k−1) + sign·y_(k−2), and what dA meets in each product with B."""
     if not series.pole and (kernel := propagator.kernel(forward)):
-        from zakai.operators.adjoint_kernels import driven
-
-        rows = driven(kernel, series, source, weights)
+        rows = kernel.driven(series, source, weights)
         return rows, rows[:-1]
     rows, operator, mass = np.outer(weights, source), propagator.operator(series, forward), propagator.generator.mass
     met = np.empty_like(rows[:-1]) if series.pole else rows[:-1]

@@ -177,9 +177,12 @@ class Grid(Continuum):
 
     def marginals(self, weights: np.ndarray) -> list[np.ndarray]:
         """For each axis, the weights (rows, n) summed over the other axes, on every rank."""
-        block, found = weights.reshape(len(weights), *(owned.stop - owned.start for owned in self._owned)), []
+        counts, found = [owned.stop - owned.start for owned in self._owned], []
         for axis, (size, owned) in enumerate(zip(self.shape, self._owned)):
-            part = np.einsum(block, [3, *range(self.dimension)], [3, axis])
+            part = weights.reshape(len(weights), counts[axis], prod(counts[axis + 1 :]))
+            if axis + 1 < self.dimension:
+                weights, part = np.ones(counts[axis]) @ part, part @ np.ones(part.shape[2])
+            part = part.reshape(len(part), counts[axis])
             if self.comm.size > 1:
                 part = total(self.comm, np.pad(part, [(0, 0), (owned.start, size - owned.stop)]))
             found.append(part)

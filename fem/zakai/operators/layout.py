@@ -17,7 +17,7 @@ from zakai.descriptions.domain import Box
 from zakai.descriptions.field import AXES, Field
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
-from zakai.errors import InputError
+from zakai.errors import InputError, Refusal
 from zakai.operators.space import Space, share
 from zakai.operators.states import States
 
@@ -96,6 +96,15 @@ class BoxLayout(Layout):
             edges.append(_spaced(old, sizes, seams) if coarsen or (part > 1).any() else old)
         return replace(self, edges=tuple(edges))
 
+    def evened(self) -> BoxLayout:
+        """With its finest cells all along each axis on which that adds few."""
+        edges = []
+        for old, seams in zip(self.edges, self.seams):
+            size = np.quantile(np.diff(old), 0.3)
+            few = np.ptp(old) / size < 1.5 * (len(old) - 1)
+            edges.append(_spaced(old, np.full(len(old) - 1, size), seams) if few else old)
+        return replace(self, edges=tuple(edges))
+
     def halved(self) -> BoxLayout:
         return replace(self, edges=tuple(np.sort(np.append(e, (e[1:] + e[:-1]) / 2)) for e in self.edges))
 
@@ -114,13 +123,13 @@ class BoxLayout(Layout):
         return replace(self, edges=tuple(edges))
 
     def widened(self, room: np.ndarray) -> BoxLayout:
-        """With each side (d, 2) moved out by `room`, in cells about as wide as its outermost one."""
+        """With each side (d, 2) moved out by `room`, in cells no wider than its outermost one, unless it moves far."""
         edges = []
         for old, (low, high) in zip(self.edges, room):
             for sign, extra in (-1, low), (1, high):
                 old = np.sort(sign * old)
                 if extra > 0:
-                    count = min(round(0.8 * extra / (old[-1] - old[-2])), 16 if len(room) == 1 else 5) + 1
+                    count = min(ceil(extra / (old[-1] - old[-2])), 16 if len(room) == 1 else 5) + 1
                     old = np.append(old[:-2], np.linspace(old[-2], old[-1] + extra, count + 1))
                 old = np.sort(sign * old)
             edges.append(old)
@@ -141,6 +150,11 @@ def _spaced(edges: np.ndarray, sizes: np.ndarray, seams: Iterable[float]) -> np.
     # Cells may double from one to the next, so a narrow one governs only from its own width away.
     size = np.minimum(size, 1.5 * np.minimum(rising, falling))
     count = np.cumulative_sum(np.diff(x) * 2 / (size[1:] + size[:-1]), include_initial=True)
+    if not np.isfinite(count[-1]) or size.min() < 1e-13 * abs(edges).max():
+        raise Refusal(
+            f"the law needs cells finer than arithmetic allows near {x[size.argmin()]:.6g}; look there for a singular "
+            "formula or a noise of 0, or move the origin closer"
+        )
     fixed, found = np.unique([edges[0], *(s for s in seams if edges[0] < s < edges[-1]), edges[-1]]), []
     for low, high in zip(fixed, fixed[1:]):
         first, last = np.interp([low, high], x, count)

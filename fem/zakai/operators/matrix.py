@@ -107,6 +107,11 @@ class Matrix:
         return Matrix.of(self.mat.createSubMatrix(chosen, chosen), self.comm)
 
 
+def scale_rows(matrix: sparse.csr_array, scales: np.ndarray) -> sparse.csr_array:
+    data = matrix.data * np.repeat(scales, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
 class Halo:
     """The `columns` that a rank's rows reach: `below` of lower ranks, its own, then those of higher ranks."""
 

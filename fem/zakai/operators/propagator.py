@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from math import ceil, log, log2
@@ -18,6 +19,8 @@ from zakai.operators.series import Series, coefficients, polynomial, rational, u
 DIGITS = 28.0  # e-folds that one step of a series can resolve above rounding
 PATIENCE = 4 * 3600  # seconds of estimated work on one gap
 FACTORISATIONS = 6  # kept at once
+SINGLE = 13.0  # the depth up to which single precision serves for the generator's entries
+KERNELS = "zakai.operators.kernels"
 COMPILE = 0.25  # seconds of sparse products that repay loading the compiled kernel
 
 
@@ -83,7 +86,9 @@ class Propagator:
             return vectors
         series, seconds = self.plan(time, surprise)
         weights, comm = coefficients(series, time), self.generator.matrix.comm
-        apply = self._summation(series, forward, vectors.ndim == 1 and seconds * self._steps > COMPILE)
+        apply = self._summation(
+            series, forward, vectors.ndim == 1 and seconds * self._steps > COMPILE / (1 + 20 * (KERNELS in sys.modules))
+        )
         rest = Rest(self.generator, self.depth + surprise, series.substeps, forward) if series.substeps > 16 else None
         for done in range(1, series.substeps + 1):
             vectors = apply(weights, vectors)
@@ -121,8 +126,11 @@ class Propagator:
         if forward not in self._kernels:
             from zakai.operators.kernels import Sliced
 
-            matrix = self.generator.matrix
-            self._kernels[forward] = Sliced.of(matrix.T if forward else matrix)
+            single = (
+                self.depth < SINGLE and self.generator.dimension > 1 and 1e-15 < self.generator.spectrum.decay < 1e30
+            )
+            kernel = Sliced(self.generator.matrix, forward, single)
+            self._kernels[forward] = kernel if kernel.fits else None
         return self._kernels[forward]
 
     def _summation(self, series: Series, forward: bool, heavy: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

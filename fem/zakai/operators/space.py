@@ -15,7 +15,7 @@ from zakai.descriptions.field import Field, Values
 from zakai.descriptions.model import Model, Point
 from zakai.errors import InputError
 from zakai.operators.generator import Generator
-from zakai.operators.matrix import Matrix
+from zakai.operators.matrix import Matrix, scale_rows
 from zakai.parallel import together, total
 
 SHARED = 3000  # a space with fewer unknowns lives whole on every rank
@@ -184,11 +184,6 @@ class Continuum(Space):
         for key in (key for key, count in zip(scales, used) if count):
             rows = rows + scale_rows(self.term(*key), scales[key])
         return rows
-
-
-def scale_rows(matrix: sparse.csr_array, scales: np.ndarray) -> sparse.csr_array:
-    data = matrix.data * np.repeat(scales, np.diff(matrix.indptr))
-    return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
 def outside(label: str, point: np.ndarray) -> InputError:

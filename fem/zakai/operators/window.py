@@ -13,7 +13,6 @@ from zakai.operators.space import Space
 from zakai.parallel import largest, total
 
 PATCH = 64  # nodes
-WORTHWHILE = 0.55  # the largest share of a space for which a window pays
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +30,7 @@ class Windows:
 
     def __init__(self, space: Space, matrix: Matrix) -> None:
         self._space, self._matrix = space, matrix
+        self._most = space.size * (0.55 if space.mass else 0.25)  # a larger window does not pay
         self._known: list[Window] = []
         self._last: tuple[Window, np.ndarray] | None = None
 
@@ -52,7 +52,7 @@ class Windows:
         An earlier window serves if it is at most `loose` times larger than need be.
         """
         space, size = self._space, abs(weights)
-        if total(space.comm, (size > least).sum()) > WORTHWHILE * space.size:
+        if total(space.comm, (size > least).sum()) > self._most / (1 if space.mass else 2):
             return None
         masses = total(space.comm, np.bincount(self._patch, size, len(self._sizes)))
         order = np.argsort(masses)
@@ -67,7 +67,7 @@ class Windows:
             return min(fits, key=lambda window: window.size)
         patches = self._nearest(distance, 2 * need)
         window = Window(patches, int(self._sizes[patches].sum()))
-        if window.size > WORTHWHILE * space.size or (failed and window.size <= failed.size):
+        if window.size > self._most or (failed and window.size <= failed.size):
             return None
         self._known.append(window)
         return window

@@ -7,7 +7,7 @@ Its distance from the coarser run estimates the coarser one's error, and so boun
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 
@@ -19,6 +19,7 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.operators.layout import BoxLayout, MeshLayout
 from zakai.operators.space import Unseen
+from zakai.sweeps import excerpts
 from zakai.sweeps.checkpoint import Search, searching
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
@@ -34,10 +35,14 @@ log = logging.getLogger("zakai")
 
 @dataclass(frozen=True)
 class Difference:
-    """How far apart two answers are, in the units of the tolerance; `times` are where most, worst first."""
+    """How far apart two answers are, in the units of the tolerance; `times` are where most, worst first.
+
+    Excerpts also need the distance on each of the reported `rows`.
+    """
 
     error: float
     times: tuple[float, ...] = ()
+    rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +54,7 @@ class Converged[T]:
     sweep: Sweep
     resolution: Resolution
     coarse: Resolution | None = None
+    parts: Sequence[T] = ()  # answers on stretches of the series, which replace its rows there
 
 
 def converge[T](
@@ -59,15 +65,19 @@ def converge[T](
     start: Resolution | None = None,
     once: bool = False,
     scout: bool = False,
+    stretches: bool = False,
 ) -> Converged[T]:
     """The answer that `solve` takes from a sweep, within the solver's tolerance, or a refusal. Collective.
 
     `compare` takes the coarser answer first. `start` is a resolution for the first checking run. `once` says that
     `solve` approximates nothing itself, so that one run will do if the sweep can bound its own error. To `scout` is
-    to stop at the first checking run that looks smooth, whose error is then unknown.
+    to stop at the first checking run that looks smooth, whose error is then unknown. `stretches` says that `solve` and
+    `compare` also serve for a stretch of the series.
     """
     with searching(problem, solver, solve) as search:
         control = Control(problem, solver, solve, compare, start or first_resolution(problem, solver))
+        if stretches and not is_fixed(problem, solver):
+            control.allow_excerpts()
         if once and problem.exact and ROUNDING * len(problem.reported) < 0.1 * solver.tolerance:
             return control.once()
         return control.as_given() if is_fixed(problem, solver) else control.adapt(search, scout)
@@ -83,6 +93,7 @@ class Control[T]:
         solve: Callable[[Sweep], T],
         compare: Callable[[T, T], Difference],
         resolution: Resolution,
+        ends: excerpts.Ends | None = None,
     ) -> None:
         self.problem, self.solver, self.solve, self.compare, self.resolution = (
             problem,
@@ -93,7 +104,12 @@ class Control[T]:
         )
         self.tolerance, self.first = solver.tolerance, resolution.layout
         self.smooth, self.spill = 0.5 * solver.tolerance**0.5, 0.4 * solver.tolerance
+        self.long, self.ends = False, ends  # whether it may solve stretches on their own, and whether it is one
         self.focus, self.cause, self.best = np.zeros(0), "", np.inf
+
+    def allow_excerpts(self) -> None:
+        self.long = excerpts.is_long(self.problem, self.resolution) and not self._cut
+        self.smooth *= 2 if self.long else 1
 
     def once(self) -> Converged[T]:
         """Solve a problem in which only series are cut short."""
@@ -129,12 +145,12 @@ class Control[T]:
             search.round(self, linked=earlier is not None and self._cut)
             rough, coarse = self._run(self.resolution, final=False, watch=True)
             self.resolution = self.resolution.informed(rough)
-            if self._mend(rough, slack=2.5 * 1.5**self.waited):
+            if self._mend(rough, slack=(8 if self.long else 2.5) * 1.5**self.waited):
                 self.waited += 1
                 continue
             if scout:
                 return Converged(coarse, np.inf, rough, self.resolution, self.resolution)
-            sweep, fine = self._run(self.resolution.finer(), final=True)
+            sweep, fine = self._run(self.resolution.finer(), final=True, watch=self.long)
             found = self._distance(coarse, fine, sweep)
             if found.error <= ACCEPT * self.tolerance and self._cut:
                 # Two degrees may miss a jump inside a cell alike, so other cells must agree too.
@@ -142,11 +158,30 @@ class Control[T]:
                     Difference(2 * self.tolerance) if earlier is None else self._distance(earlier, fine, sweep, found)
                 )
             log.info("%d unknowns: difference %.2g", sweep.space.size, found.error)
+            parts, found = self._mended(found, rough, sweep, fine) if self.long else ([], found)
             if found.error <= ACCEPT * self.tolerance:
-                return Converged(fine, found.error, sweep, self.resolution.finer(), self.resolution)
+                return Converged(fine, found.error, sweep, self.resolution.finer(), self.resolution, parts)
             earlier = fine if sweep.trouble is None else None
             self._tighten(found, rough, coarse, sweep, fine)
         raise self._refusal(f"{ROUNDS} rounds of refinement")
+
+    def _mended(self, found: Difference, rough: Sweep, sweep: Sweep, fine: T) -> tuple[list[T], Difference]:
+        """Solutions of the hard stretches of a long series, and the finer run's error elsewhere."""
+        assert sweep.monitor
+        aim = ACCEPT * self.tolerance
+
+        def solve(problem: Problem, ends: excerpts.Ends) -> tuple[T, np.ndarray]:
+            start = replace(self.resolution.informed(sweep).finer(), inset=True, depth=self.resolution.depth + 4)
+            control = Control(problem, self.solver, self.solve, self.compare, start, ends)
+            part = control.adapt(Search()).answer
+            return part, self.problem.comm.bcast(self.compare(fine, part).rows)
+
+        if found.rows is None:
+            return [], found
+        parts, error = excerpts.mend(rough, sweep, found.rows, aim, solve)
+        log.info("%d stretches solved again: error %.2g", len(parts), error)
+        failed = max(excerpts.USUAL * max(found.error, sweep.monitor.harm.max()), 1.5 * aim)
+        return parts, replace(found, error=error if error <= aim else failed)
 
     @property
     def _cut(self) -> bool:
@@ -160,6 +195,11 @@ class Control[T]:
         if watch:
             near = np.searchsorted(sweep.timeline.time, self.focus)[:, None] + np.arange(-2, 2)
             sweep.monitor = Monitor(sweep.space, sweep.timeline, near.clip(0, len(sweep.timeline) - 1).ravel())
+        if final and self.long:
+            assert sweep.monitor
+            sweep.marks, sweep.monitor.cells = excerpts.marks(sweep), False
+        if self.ends:
+            self.ends.give(sweep)
         answer = self._guard(lambda: self.solve(sweep), resolution)
         if depth := sweep.deeper():
             self.resolution = replace(self.resolution, depth=depth)
@@ -200,7 +240,7 @@ class Control[T]:
 
     def _pilot(self) -> None:
         """Adapt to the start of a long series, which costs little."""
-        if self.problem.model.states or len(self.problem.reported) < 100:
+        if self.problem.model.states or self.ends or len(self.problem.reported) < 100:
             return
         for attempt in range(8):
             sweep = self._sweep(self.resolution, False)
@@ -215,13 +255,18 @@ class Control[T]:
         """Adapt to a run that is plainly too coarse; False if it is not."""
         monitor, timeline, resolution = sweep.monitor, sweep.timeline, self.resolution
         assert monitor
-        excess, room = monitor.roughness / (margin * self.smooth), self._room(monitor, margin**4)
+        excess, room = (
+            monitor.roughness / (margin * self.smooth),
+            self._room(
+                monitor, margin**4 * (np.inf if self.long and margin == 1 and monitor.spills.mean() < self.spill else 1)
+            ),
+        )
         log.info(
             "%d unknowns: roughness %.2g for %.2g, spill %.2g%s", sweep.space.size, monitor.roughness.max(), self.smooth,
             monitor.spill.max(), "" if sweep.trouble is None else f", broken at {timeline.name(sweep.trouble)}",
         )  # fmt: skip
         if sweep.trouble is None and excess.max() <= slack and not room.any():
-            return bool(sweep.flow.unforeseen.max() > UNFORESEEN)
+            return bool(margin == 1 and sweep.flow.unforeseen.max() > 3 * UNFORESEEN)
         self.cause = f"the law is too sharp at {timeline.name(monitor.worst)}"
         if room.any():
             self.cause = "the law keeps reaching an open side of the box"
@@ -233,33 +278,38 @@ class Control[T]:
                 raise self._refusal("")
             self.focus = np.append(self.focus, timeline.time[sweep.trouble])
             if not sweep.space.alive.all() and excess.max() <= slack:  # all may have been absorbed in one step
-                resolution = replace(resolution, step=min(resolution.step, timeline.gap[sweep.trouble] / 4 or np.inf))
+                gap = timeline.gap[sweep.trouble] and max(timeline.gap[sweep.trouble], timeline.gap.max() / 4)
+                resolution = replace(resolution, step=min(resolution.step, gap / 4 or np.inf))
             if monitor.blind or excess.max() <= slack:
                 self._adopt(replace(resolution, layout=resolution.layout.halved(), depth=resolution.depth + 2), room)
                 return True
         elif excess.max() <= slack:
             excess = excess.clip(max=1)
-        self._adopt(self._refined(resolution, excess, monitor, room), room)
+        resolution = self._refined(resolution, excess, monitor, room)
+        if margin < 1 and isinstance(resolution.layout, BoxLayout):  # the law will yet wander further
+            resolution = replace(resolution, layout=resolution.layout.evened())
+        self._adopt(resolution, room)
         return True
 
     def _room(self, monitor: Monitor, margin: float = 1.0) -> np.ndarray:
         """How far to move each side of a box. Ripples on coarse cells are no reason to."""
         layout = self.resolution.layout
-        if not isinstance(layout, BoxLayout) or not monitor.roughness.ndim:  # a lone point has not been watched
-            return np.zeros((1, 2))
-        spill = np.maximum(monitor.spill, 2 * abs(monitor.lost) / sqrt(self.problem.count))
-        real = np.maximum(monitor.beside / 3, abs(monitor.lost)) > monitor.roughness[layout.outermost]
+        if not isinstance(layout, BoxLayout) or (monitor.cells and not monitor.roughness.ndim):  # a lone point
+            return 0 * monitor.spill
+        spill = monitor.harm
+        ripples = monitor.roughness[layout.outermost].clip(min(monitor.ripple, 0.03)) if monitor.cells else 0
+        real = monitor.beside > 3 * ripples
         with np.errstate(all="ignore"):  # as for a Gaussian tail
-            share = np.sqrt(np.log(margin * self.spill / 100) / np.log(spill.clip(1e-300, 10) / 25)) - 1
+            share = np.sqrt(np.log(min(margin, 1) * self.spill / 100) / np.log(spill.clip(1e-300, 10) / 25)) - 1
         halves = np.array([[np.ptp(edges) / 2] for edges in layout.edges])
         return np.where((spill > margin * self.spill) & real, share.clip(0.05, 1) * halves, 0)
 
     def _refined(self, resolution: Resolution, excess: np.ndarray, monitor: Monitor, room: np.ndarray) -> Resolution:
         layout = resolution.layout
         if isinstance(layout, BoxLayout):
-            ripples = np.where(room > 0, 0, monitor.spill / self.spill)
+            ripples = np.where(room > 0, 0, monitor.harm / self.spill)
             excess = excess.copy()
-            np.maximum.at(excess, layout.outermost, np.where(excess.max() < 4, ripples, 0))
+            np.maximum.at(excess, layout.outermost, np.where(excess.max() < 4 and not self.long, ripples, 0))
         return replace(resolution, layout=layout.refined(excess, resolution.degree))
 
     def _adopt(self, resolution: Resolution, room: np.ndarray) -> None:
@@ -298,18 +348,17 @@ class Control[T]:
                 if in_space < aim:
                     return self._adopt(resolution, 0 * monitor.spill)
         stalled, self.best = in_space > 0.7 * self.best, min(self.best, in_space)
-        resolution = replace(resolution, depth=resolution.depth + (1 + 2 * stalled) * (resolution.depth < 40))
         layout, gain = resolution.layout, np.clip(in_space / aim, 2, 300)
+        if resolution.depth < 40:
+            resolution = replace(resolution, depth=resolution.depth + 1 + 2 * stalled)
         if sweep.space.states and stalled:
             raise self._refusal("the precision of arithmetic")
         if isinstance(layout, MeshLayout) and resolution.degree < best_degree(layout, self.tolerance):
             return self._adopt(replace(resolution, degree=resolution.degree + 1), monitor.spill)
         self.smooth = min(self.smooth, max(monitor.roughness.max(), 1e-14)) / gain**0.7
-        self.spill /= min(gain, 4) if monitor.spill.max() > in_space / 30 else 1
-        excess, room = monitor.roughness / self.smooth, self._room(monitor)
-        if (
-            stalled and not sweep.space.states
-        ):  # the roughness misses the cause: look between the events, and everywhere
+        self.spill /= min(gain, 4) if monitor.harm.max() > in_space / 30 else 1
+        excess, room = monitor.roughness / self.smooth, self._room(sweep.monitor or monitor)
+        if stalled:  # the roughness misses the cause: look between the events, and everywhere
             if len(rough.timeline) < 500:
                 resolution = replace(resolution, step=rough.timeline.gap.max() / 3 or np.inf)
             if isinstance(layout, BoxLayout):

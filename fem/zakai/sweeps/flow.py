@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from math import exp
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from zakai.operators.propagator import Propagator
 from zakai.operators.space import Space
 from zakai.operators.window import Window, Windows
 from zakai.parallel import largest, total
+from zakai.sweeps.brakes import Brakes
 from zakai.sweeps.runs import Passage, Run, find_runs
 from zakai.sweeps.state import capture
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
+BRAKED = 1000  # the same on a grid, where brakes may serve instead
 KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
 COMPILED = 30_000  # events that repay loading the compiled loop
@@ -56,7 +59,7 @@ class Flow:
     outside stands still: it is still weighed, and the window grows to take it in if it gains weight.
     """
 
-    SAVED, NODAL = ("surprise", "foresight", "leaks", "_waste"), ("_reach",)
+    SAVED, NODAL = ("surprise", "foresight", "leaks", "_levels", "_level", "_waste"), ("_reach",)
 
     def __init__(
         self, space: Space, timeline: Timeline, depth: float, surprise: np.ndarray, options: Mapping[str, Any]
@@ -66,12 +69,14 @@ class Flow:
         names = {name for field in problem.model.coefficients for name in field.names}
         self._covariates, self._timed = sorted(names & set(problem.observations.columns)), "t" in names
         self.constant = not (self._timed or self._covariates)
-        self.windowed = space.size >= WINDOWED and not space.states and not problem.varying and len(timeline) > 8
+        large = space.size >= (WINDOWED if space.mass or space.dimension == 1 else BRAKED)
+        self.windowed = large and not space.states and not problem.varying and len(timeline) > 8
+        self._levels, self._level = np.zeros(len(timeline), np.int8), 0  # of the brakes
         self.windows: dict[int, Window | None] = {}
         self.leaks = np.zeros(len(timeline))  # the mass that left each window
         self._stages: dict[Any, tuple[int, float]] = {}
         self._generators: dict[int, tuple[Any, Generator]] = {}
-        self._propagators: dict[tuple[int, Window | None], Dense | Propagator] = {}
+        self._propagators: dict[tuple[int, Window | int], Dense | Propagator] = {}
         self._window: Window | None = None
         self._waste, self._worst = 0, surprise.max()  # a vast surprise may call back mass from long before
         self._passage: Passage | None = None
@@ -131,12 +136,16 @@ class Flow:
         """An event's propagator on a window, and the time to run it for."""
         (stage, factor), timeline = self.stage(event), self.timeline
         time = factor * timeline.gap[event]
-        found = self._propagators.pop((stage, window), None)
+        key = stage, window or int(self._levels[event])
+        found = self._propagators.pop(key, None)
         if found is None:
             generator = self.generator(stage)
             if window:
                 keep = self._windows.mask(window.patches)
                 found = Propagator(generator.restrict(keep), self.depth, len(timeline) // 20 + 1, self._options)
+            elif key[1]:
+                assert self._brakes
+                found = Propagator(self._brakes.generator(key[1]), self.depth, len(timeline), self._options)
             else:
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
                 gaps = timeline.gap[stage : stage + (1 if timeline.problem.varying else few)]
@@ -147,7 +156,7 @@ class Flow:
                 and sum(max(p.generator.size, KEPT / 200) for p in self._propagators.values()) > budget
             ):
                 del self._propagators[next(iter(self._propagators))]
-        self._propagators[stage, window] = found
+        self._propagators[key] = found
         return found, time
 
     def advance(self, event: int, vectors: np.ndarray, forward: bool, share: float = 1.0) -> np.ndarray:
@@ -201,43 +210,74 @@ class Flow:
             ahead = self._passage.after(event) if event == run.events[0] else self.repeat(event, weights, True)
         elif self.windowed and self.timeline.gap[event] > 0:
             events = range(event, event + 1)
-            alone = self._settle(
-                events, weights, lambda: Passage(events, weights, slice(None), self.advance(event, weights, True)[None])
-            )
+            if (window := self._fitting(weights, least := self._least(events))) is None:
+                self.windows[event], self.leaks[event] = None, 0
+                self._window, self._reach = None, self._braked(event, weights, least)
+                return self._reach
+
+            def attempt() -> Passage:
+                return Passage(events, weights, slice(None), self.advance(event, weights, True)[None])
+
+            alone = self._settle(events, weights, attempt, window)
             ahead = alone.rows[0]  # type: ignore[union-attr]
         else:
             return self.advance(event, weights, True)
         self.leaks[event] = total(self.space.comm, weights.sum() - ahead.sum()) if self.windows.get(event) else 0
         return ahead
 
-    def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Passage | None]) -> Passage | None:
-        """Make an attempt at some events on ever larger windows, until the leak is small."""
-        if not self.windowed:
-            return attempt()
-        comm, window, size = self.space.comm, self._window, abs(weights)
-        least = np.exp(-self.depth - 2 - max(self._worst - 20, *map(self._need, events)))
-        reach = size if self._reach is None else np.maximum(size, self._reach)
-        if least < 1e-13:  # rounding would hide the leak
-            window = None
-        elif window is None:
+    def _braked(self, event: int, weights: np.ndarray, least: float) -> np.ndarray:
+        """Advance on the whole space, braking as hard as the law allows."""
+        kept = False
+        while self._brakes and not kept:
+            self._levels[event] = level = self._brakes.usable(self._level, self.timeline.gap[event])
+            ahead = self.advance(event, weights, True)
+            kept, after = self._brakes.next(self._level, weights, ahead, least)
+            kept, self._level = kept or not level, after
+        return ahead if kept else self.advance(event, weights, True)
+
+    def _least(self, events: range) -> float:
+        """The mass that these events may neglect."""
+        return exp(-self.depth - 2 - max(self._worst - 20, *map(self._need, events)))
+
+    def _fitting(self, weights: np.ndarray, least: float) -> Window | None:
+        """The window to try first for a law."""
+        window = self._window
+        if not self.windowed or least < 1e-13 or self.space.size < WINDOWED:  # rounding would hide so small a leak
+            return None
+        if window is None:
             self._waste += 1
-            window = self._windows.choose(reach, least) if self._waste % 4 == 1 else None
-        else:
-            left, held = total(comm, [size.sum() - size[self._windows.nodes(window)].sum(), (reach > least / 64).sum()])
-            # A smaller window is worth making once the larger has wasted about as much as that costs.
-            self._waste += max(window.size // (3 * int(held) + 500) - 1, 0)
-            if left > 4 * least or self._waste > 2:
-                window = self._windows.choose(reach, least, loose=4 if self._waste > 12 else 16)
-                self._waste *= window is self._window and self._waste <= 12
+            if self._waste % (4 if self.space.mass or self._waste < 32 else 128) != 1:
+                return None
+        size = abs(weights)
+        reach = size if self._reach is None else np.maximum(size, abs(self._reach))
+        if window is None:
+            window = self._windows.choose(reach, least)
+            self._waste *= window is None
+            return window
+        inside = size[self._windows.nodes(window)].sum()
+        left, held = total(self.space.comm, [size.sum() - inside, (reach > least / 64).sum()])
+        # A smaller window is worth making once the larger has wasted about as much as that costs.
+        self._waste += max(window.size // (3 * int(held) + 500) - 1, 0)
+        if left > 4 * least or self._waste > 2:
+            window = self._windows.choose(reach, least, loose=4 if self._waste > 12 else 16)
+            self._waste *= window is self._window and self._waste <= 12
+        return window
+
+    def _settle(
+        self, events: range, weights: np.ndarray, attempt: Callable[[], Passage | None], window: Window | None = None
+    ) -> Passage | None:
+        """Make an attempt at some events on ever larger windows, until the leak is small."""
+        least = self._least(events)
+        window = window or self._fitting(weights, least)
         while True:
             self.windows |= dict.fromkeys(events, window)
             if (passage := attempt()) is None:
                 return None
             ahead = passage.after(events[-1])
-            if window is None or abs(total(comm, weights.sum() - ahead.sum())) < least:
-                self._window, self._reach = window, abs(ahead)
+            if window is None or abs(total(self.space.comm, weights.sum() - ahead.sum())) < least:
+                self._window, self._reach = window, ahead
                 return passage
-            window = self._windows.choose(np.maximum(size, abs(ahead)), least, failed=window)
+            window = self._windows.choose(np.maximum(abs(weights), abs(ahead)), least, failed=window)
 
     def deepen(self, event: int, surprise: float) -> bool:
         """Learn an event's surprise. True if it was advanced too shallowly for that, and should be again."""
@@ -274,10 +314,18 @@ class Flow:
 
     def covered(self, events: range) -> np.ndarray | None:
         """Which of this rank's nodes lie in any of the events' windows; None for all."""
+        if not self.windows:
+            return None
         windows = {self.windows.get(k) for k in range(max(events.start - 2, 0), events.stop) if self.timeline.gap[k]}
         if not windows or None in windows:
             return None
         return self._windows.mask(np.any([w.patches for w in windows if w], axis=0))
+
+    @cached_property
+    def _brakes(self) -> Brakes | None:
+        space = self.space
+        suits = self.constant and not space.mass and space.dimension > 1 and space.size < KEPT * space.comm.size / 4
+        return Brakes(self.generator(0)) if suits and isinstance(self.propagator(0)[0], Propagator) else None
 
     @cached_property
     def _windows(self) -> Windows:
@@ -302,7 +350,7 @@ class Flow:
     @property
     def unforeseen(self) -> np.ndarray:
         """By how many e-folds each event's surprise has passed the foresight of the steps before it."""
-        local = self.space.mass or any(self.windows.values())
+        local = self.space.mass or any(self.windows.values()) or self._levels.any()
         return self.surprise - (self.foresight if local else DEEPEST)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 from zakai.descriptions.model import Point
 from zakai.operators.grid import Grid
 from zakai.operators.space import Space
-from zakai.parallel import total
+from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.timeline import Timeline
 
@@ -15,15 +15,17 @@ BUDGET = 2e6  # unknowns times events examined for roughness; longer runs are sa
 
 
 class Monitor:
-    """`roughness` is each zone's worst so far, as a share of the law's mass.
+    """`roughness` is each zone's worst so far, and `ripple` the worst negative mass, as shares of the law's mass.
 
     For each side (d, 2) of a box, `spill` is the worst error that it may have caused, in standard deviations, `lost`
     is all the mass that reached it, and `beside` is the most that its outermost cell has held. `blind` says that some
-    weight vanished at every node. The events in `focus` are always examined.
+    weight vanished at every node. `spills` and `losses` are the same by event, and `worst` the roughest event. The events
+    in `focus` are always examined; none is if `cells` is False.
     """
 
     def __init__(self, space: Space, timeline: Timeline, focus: np.ndarray | None = None, events: int = 0) -> None:
         self.space, self.timeline, self.blind, self.worst = space, timeline, False, 0
+        self.cells, (self.spills, self.losses) = True, np.zeros((2, len(timeline)))
         self.roughness: np.ndarray = np.zeros(())
         self.spill, self.lost, self.beside = np.zeros((3, space.dimension, 2))
         problem, count = timeline.problem, len(timeline)
@@ -32,11 +34,16 @@ class Monitor:
         self._examined = np.zeros(count, bool)
         self._examined[telling[:: int((events or count) / count * len(telling) / wanted) | 1]] = True
         self._examined[[0, min(timeline.moved, count - 1), timeline.last, *(() if focus is None else focus)]] = True
-        self._lowest = 1.0
+        self._lowest, self._dip, self.ripple = 1.0, 0.0, 0.0
         self._trust = np.ones(count)  # a Dirac function is never smooth, and a prior is integrated, not interpolated
         at_start = timeline.row[: timeline.moved] >= 0
         self._trust[: timeline.moved] = 0 if isinstance(problem.model.prior, Point) else np.where(at_start, 1, 0.1)
         self._trust[timeline.last] *= problem.end is None
+
+    @property
+    def harm(self) -> np.ndarray:
+        """Each side's worst effect on a law or on the evidence, in the units of the tolerance."""
+        return np.maximum(self.spill, 2 * abs(self.lost) / self.timeline.problem.count**0.5)
 
     def watch(self, block: Block) -> None:
         """Collective."""
@@ -46,9 +53,17 @@ class Monitor:
         with np.errstate(all="ignore"):
             if isinstance(self.space, Grid):
                 self._watch_sides(self.space, block, self._trust[events] > 0)
+            if not self.cells:
+                return
             chosen = self._examined[events].copy()
             if block.totals.min() < 5 * self._lowest:  # the most surprising events lie furthest in the tails
                 chosen[block.totals.argmin()], self._lowest = True, min(self._lowest, block.totals.min(), 0.01)
+            if isinstance(self.space, Grid) and self.space.dimension > 1 and block.future is None:
+                dips = -largest(self.space.comm, -block.law.min(1, initial=0)) * self._trust[events]
+                if dips.min() < self._dip / 2:  # so do those with the deepest ripples
+                    row, self._dip = dips.argmin(), min(self._dip, dips.min()) if events.start else 0
+                    chosen[row] = True
+                    self.ripple = max(self.ripple, -total(self.space.comm, block.law[row].clip(max=0).sum()))
             rows = np.flatnonzero(chosen & (self._trust[events] > 0))
             if len(rows):
                 self._watch_cells(block, rows, self._trust[events][rows])
@@ -70,22 +85,25 @@ class Monitor:
     def _watch_sides(self, grid: Grid, block: Block, rows: np.ndarray) -> None:
         if not any("open" in line.ends for line in grid.lines):
             return
-        first = block.future is None
+        first, spills = block.future is None, self.spills[block.events.start : block.events.stop]
         laws, aheads = grid.marginals(block.law), grid.marginals(block.ahead) if first else None
         for axis, (line, law) in enumerate(zip(grid.lines, laws)):
             x = line.nodes - line.nodes.mean()
-            outermost = [np.isin(np.arange(line.size), line.dofs[end]) for end in (0, -1)]
-            mass, mean, square, *beside = np.array([np.ones_like(x), x, x * x, *outermost]) @ law.T
+            mass, mean, square = np.array([np.ones_like(x), x, x * x]) @ law.T
+            beside = [law[:, line.dofs[end]].sum(1) for end in (0, -1)]
             mean, sd = mean / mass, np.sqrt(abs(square / mass - (mean / mass) ** 2))
-            for side, (end, inner) in enumerate([(0, 1), (-1, -2)]):
+            for side, end in enumerate((0, -1)):
                 if line.ends[side] != "open":
                     continue
-                # The filter vanishes at the side, and the smoother doubly; how steeply tells what tail is missing.
-                steepness = (sd / abs(x[end] - x[inner])) ** (2 - first)
-                spill = abs(law[:, inner] / mass) / line.volumes[inner] * sd * steepness / 2 * rows
+                # The law falls to 0 in a layer at the side, so its tail is read just beyond that.
+                node = np.searchsorted(x, x[end] + (0.3, -0.3)[side] * sd).clip(1 + side, len(x) - 2 + side) - side
+                near = abs(law[np.arange(len(law)), node] / mass) / line.volumes[node] * sd / 2 * rows
                 if aheads is not None:
-                    reached = aheads[axis][:, end] * (np.array(block.events) >= self.timeline.moved)
+                    reached = aheads[axis][:, end] * (np.arange(len(law)) + block.events.start >= self.timeline.moved)
                     self.lost[axis, side] += np.nansum(reached)
-                    spill = np.maximum(spill, abs(reached) * np.clip(((x[end] - mean) / sd) ** 2, 4, 25))
-                self.spill[axis, side] = np.nanmax(spill, initial=self.spill[axis, side])
+                    self.losses[block.events.start : block.events.stop] += reached
+                    near, beside[side] = np.maximum(near, abs(reached)), beside[side] + 2 * abs(reached) * mass
+                spill = near * np.clip(((x[end] - mean) / sd) ** 2, 4, 25)
+                self.spill[axis, side] = np.fmax.reduce(spill, initial=self.spill[axis, side])
+                np.fmax(spills, spill, out=spills)
                 self.beside[axis, side] = np.nanmax(beside[side] / mass, initial=self.beside[axis, side])

@@ -27,7 +27,7 @@ from zakai.sweeps.state import capture, plain
 from zakai.sweeps.tape import Tape
 from zakai.sweeps.timeline import Timeline
 
-BLOCK = 2**16  # numbers in one array of a block, which should stay in cache
+BLOCK = 2**16  # numbers in one array of a block, which should stay in cache; up to 8 times more
 LEAST = 1e-200  # a total below this is weighed again, on the support of the law
 UNDERFLOW = 1e-280
 SCOUT = 8.0  # e-folds of surprise that a spoilt run still resolves
@@ -42,7 +42,7 @@ class Sweep:
     """
 
     SAVED: tuple[str, ...] = ("totals", "shifts", "trouble", "log_evidence", "_stride", "_places")
-    NODAL: tuple[str, ...] = ("vectors", "_starts", "_rescued")
+    NODAL: tuple[str, ...] = ("vectors", "_starts", "_rescued", "marked")
 
     def __init__(
         self,
@@ -65,11 +65,15 @@ class Sweep:
         self.flow = Flow(space, timeline, depth, np.full(count, 2.0) if surprise is None else surprise, solver.petsc)
         self.initial = space.law(model.prior, constants(model, self.problem.start)) if initial is None else initial
         self.one = space.observable(np.ones(len(space.alive)))
+        self.closing = np.ones(len(self.one)) if self.problem.end else self.one  # the future of the last weight
         self.totals, self.shifts = np.ones(count), np.zeros(count)
         self.monitor: Monitor | None = None
+        self.marks = np.zeros(0, int)  # events after which the filter and the future are kept, in `marked`
+        self.marked: dict[int, np.ndarray] = {}
         self.trouble: int | None = None
         self.log_evidence, self.doubt = np.nan, 0.0
-        rows = max(BLOCK * space.comm.size // space.size, 1)
+        share = space.size / space.comm.size
+        rows = int(max(BLOCK / share, min(8 * BLOCK / share, 64), 1))
         cuts = np.unique([*range(0, count, rows), timeline.last + 1, count]).tolist()
         self.blocks = [range(*ends) for ends in zip(cuts, cuts[1:])]
         self._rescued: dict[int, np.ndarray] = {}
@@ -84,6 +88,11 @@ class Sweep:
     def log_totals(self) -> np.ndarray:
         """log c_k: each event's share of the evidence."""
         return np.log(self.totals) + self.shifts
+
+    @property
+    def row_evidence(self) -> np.ndarray:
+        """The same for each reported time."""
+        return np.diff(np.cumsum(self.log_totals)[self.timeline.reports], prepend=0)
 
     def forward(self, keep: bool = False, until: int | None = None) -> Iterator[Block]:
         """The filter, up to the block that holds event `until`. `keep` stores what the backward sweep needs."""
@@ -102,8 +111,7 @@ class Sweep:
                 self.log_evidence += self.flow.leaks[: events.stop].sum()
             if keep:
                 self._tape.put(index, block.ahead, self.flow.covered(events))
-            if self.monitor:
-                self.monitor.watch(block)
+            self._watch(block)
             yield block
             self._passed("forward", index + 1, law)
 
@@ -113,8 +121,7 @@ class Sweep:
         `pull(block, row, vector)` stands in for the flow, to advance a vector back to that row's event.
         """
         self._pull = pull
-        timeline, pulled = self.timeline, np.ones(len(self.one)) if self.problem.end else self.one
-        done, pulled, scale = self._place("backward", pulled)
+        timeline, (done, pulled, scale) = self.timeline, self._place("backward", self.closing)
         for index, events in enumerate(self._progress(self.blocks[::-1][done:], "backward"), done):
             block = self._block(len(self.blocks) - 1 - index)
             block.future, totals = np.empty_like(block.weight), np.ones(len(events))
@@ -124,8 +131,7 @@ class Sweep:
                 pulled = self._recur(block, pulled, block.future, totals, False, False)
                 logs = np.log(totals) + self.shifts[events.start : events.stop]
                 block.log_future, scale = scale + np.cumsum(logs[::-1])[::-1] - logs, scale + logs.sum()
-            if self.monitor:
-                self.monitor.watch(block)
+            self._watch(block)
             yield block
             self._passed("backward", index + 1, pulled, scale)
 
@@ -180,6 +186,15 @@ class Sweep:
         for owner, saved in (self.monitor, state.pop("monitor")), *zip(self._gatherers, state.pop("gathered")):
             vars(owner).update(saved) if owner else None
         vars(self).update(state)
+
+    def _watch(self, block: Block) -> None:
+        if self.monitor:
+            self.monitor.watch(block)
+        for event in self.marks[slice(*np.searchsorted(self.marks, [block.events.start, block.events.stop]))].tolist():
+            if block.future is None:
+                self.marked[event] = np.array([block.law[event - block.events.start], self.one])
+            else:
+                self.marked[event][1] = block.future[event - block.events.start]
 
     def _place(self, sweep: str, vector: np.ndarray) -> tuple[int, np.ndarray, float]:
         """The block, vector and scale with which a sweep begins."""
@@ -267,7 +282,7 @@ class Sweep:
             product = ahead * weight
             mass = total(comm, product.sum())
             surprise = -log(mass) if mass > 0 else 2 * flow.surprise[event] + 12
-            if surprise > SCOUT and self.monitor and self._spoilt(ahead):
+            if surprise > SCOUT and self.monitor and not self.final and self._spoilt(ahead):
                 surprise = SCOUT
             if not flow.deepen(event, surprise) or (not mass > 0 and not self.space.states):
                 break
