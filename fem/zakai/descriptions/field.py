@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.formula import Formula
+from zakai.descriptions.formula import AXES, Formula
 from zakai.errors import InputError, suggest
 
-AXES = "xyz"
 Values = Mapping[str, Any]
 
 

@@ -15,7 +15,7 @@ from ufl.algorithms import expand_derivatives, expand_indices
 from ufl.corealg.traversal import cutoff_unique_post_traversal
 from ufl.domain import extract_domains
 
-from zakai.descriptions.field import AXES
+from zakai.descriptions.formula import AXES
 from zakai.descriptions.sampled import Locator, Sampled
 from zakai.errors import InputError
 
