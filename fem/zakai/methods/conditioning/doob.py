@@ -38,7 +38,7 @@ def condition(
     H solves (∂_t + 𝒜 + running)H = 0 with H = e^terminal at the horizon and H = 0 on absorbing walls. The conditioned
     process has the drift a + σσᵀ∇log H, or on a chain the rates A_ij H_j/H_i, and starts from prior·H. A `terminal` of
     −inf outside a region makes the paths end in it, and `end` makes them end at a point. Laws are reported at `times`,
-    by default 21 even ones, or 101 if paths are drawn, with H and the drift at the `probes`. `fields` caps the times
+    by default 21 even ones, or 41 if paths are drawn, with H and the drift at the `probes`. `fields` caps the times
     at which all of H is kept. So many `paths` are drawn with the `seed`, at the start and at `times`.
     """
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
@@ -46,7 +46,7 @@ def condition(
     if horizon <= start:
         raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
     times = np.unique(numbers(times, "times"))
-    times = times if len(times) else np.linspace(start, horizon, 5 * TIMES - 4 if paths else TIMES)
+    times = times if len(times) else np.linspace(start, horizon, 2 * TIMES - 1 if paths else TIMES)
     problem = Problem(
         model,
         times=np.append(times, start),

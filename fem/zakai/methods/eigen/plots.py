@@ -10,13 +10,15 @@ from zakai.descriptions.model import Diffusion
 from zakai.methods import maps, plots
 from zakai.methods.conditioning.probes import steer
 from zakai.operators.grid import Grid
-from zakai.operators.space import constants
+from zakai.operators.space import Sketch, constants
 
 if TYPE_CHECKING:
     from zakai.methods.eigen.solution import Solution
 
-ARROWS, CURVE, PIXELS = 19, 400, 90  # points along an axis
+ARROWS, CURVE, PIXELS = 19, 400, 100  # points along an axis
 SHOWN = 12  # eigenfunctions that are written
+# The edges round a tetrahedron's section, if one, two or three of its corners lie below it.
+CROSSED = np.array([[[0, 0, 0, 0], [1, 2, 3, 3]], [[0, 0, 1, 1], [2, 3, 3, 2]], [[0, 1, 2, 2], [3, 3, 3, 3]]]).mT
 LAWS = ("quasi-stationary", "conditioned")
 
 
@@ -44,11 +46,13 @@ class Portrait:
         read = np.array([space.evaluate(solution.firsts, self._places, axis) for axis in (None, *range(d))])
         self._places, read = self._places[read[0] > 1e-6], read[:, read[0] > 1e-6]
         self._drift = steer(model, self._places, constants(model), (read[1:] / read[0]).T)[1]
-        if d == 3:
-            pixels, inside = self._lattice(PIXELS)
-            self._cut = np.full((3, len(pixels)), np.nan)
-            self._cut[:, inside] = space.evaluate(self.values[[0, -2, -1]], pixels[inside])
-            self._axes = [np.unique(pixels[:, axis]) for axis in (0, 1)]
+        self._plane = self.sketch
+        if d > 1 and isinstance(space, Grid):  # its nodes may be too few for smooth contours
+            pixels = self._lattice(PIXELS)[0]
+            axes = np.unique(pixels[:, 0]), np.unique(pixels[:, 1])
+            self._plane = Sketch(pixels, "quad", np.zeros((0, 4), int), space.evaluate(self.values, pixels), axes)
+        elif d == 3 and self.sketch:
+            self._plane = _cut(self.sketch, self._level[0])
 
     def _lattice(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Even points over the first two axes, and which of them are in the domain."""
@@ -83,18 +87,25 @@ class Portrait:
             axes[2].plot(self._places[:, 0], self._drift[:, 0], color=plots.BLUE, linewidth=1.2)
             reach = 1.3 * np.quantile(abs(self._drift), 0.9) or 1.0
             axes[2].set(ylabel="conditioned drift", ylim=(-reach, reach))
+        axes[-1].locator_params(axis="x", integer=chain)
         axes[-1].set_xlabel("state" if chain else "x")
         return page
 
     def _maps(self, title: str) -> Any:
-        page, sketch = plots.figure(11, 3.9), self.sketch
+        page, sketch = plots.figure(11, 3.9), self._plane
         assert sketch is not None
         title += ", and the drift"
         if len(self._bounds) == 3:
             page.text(0.06, 0.01, f"Cut at z = {self._level[0]:.3g}", color=plots.GREY)
         for i, name in enumerate([title, *(f"{law.capitalize()} density" for law in LAWS)]):
             ax = page.add_axes((0.06 + 0.328 * i, 0.13, 0.225, 0.76))
-            plots.colour_bar(self._fill(ax, i), page.add_axes((0.292 + 0.328 * i, 0.13, 0.008, 0.76)), "")
+            plots.colour_bar(
+                _fill(ax, sketch, sketch.values[(0, -2, -1)[i]]),
+                page.add_axes((0.292 + 0.328 * i, 0.13, 0.008, 0.76)),
+                "",
+            )
+            if len(self._bounds) == 2 and not sketch.axes:
+                ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
             ax.set(title=name, xlabel="x", ylabel="y" * (i == 0))
             if 0.2 < np.divide(*np.diff(self._bounds[:2])) < 5:
                 ax.set_aspect("equal", "datalim")
@@ -105,12 +116,23 @@ class Portrait:
         page.axes[0].quiver(*self._places[:, :2].T, *arrows.T, color=plots.ORANGE, **style)
         return page
 
-    def _fill(self, ax: Any, panel: int) -> Any:
-        sketch = self.sketch
-        assert sketch is not None
-        values = self._cut[panel] if len(self._bounds) == 3 else sketch.values[(0, -2, -1)[panel]]
-        style = {"levels": np.linspace(0, np.nanmax(values) * (1 + 1e-9), 11), "cmap": "Blues"}
-        if axes := self._axes if len(self._bounds) == 3 else sketch.axes:
-            return ax.contourf(*axes, values.clip(0).reshape([len(a) for a in axes]).T, **style)
-        ax.plot(*maps.walls(sketch).T, color="0.2", linewidth=0.7)
-        return ax.tricontourf(*sketch.points.T, sketch.cells, values.clip(0), **style)
+
+def _fill(ax: Any, sketch: Sketch, values: np.ndarray) -> Any:
+    style = {"levels": np.linspace(0, values.max() * (1 + 1e-9), 11), "cmap": "Blues"}
+    if sketch.axes:
+        return ax.contourf(*sketch.axes, values.clip(0).reshape([len(a) for a in sketch.axes]).T, **style)
+    return ax.tricontourf(*sketch.points.T, sketch.cells, values.clip(0), **style)
+
+
+def _cut(sketch: Sketch, level: float) -> Sketch:
+    """A body's section at a height, in triangles."""
+    cells, heights = sketch.cells, sketch.points[:, 2] - level
+    below = (heights[cells] <= 0).sum(1)
+    cells, below = cells[below % 4 > 0], below[below % 4 > 0]
+    cells = np.take_along_axis(cells, heights[cells].argsort(1), 1)
+    crossed = cells[np.arange(len(cells))[:, None, None], CROSSED[below - 1]]
+    edges, corners = np.unique(crossed.reshape(-1, 2), axis=0, return_inverse=True)
+    (low, high), corners = edges.T, corners.reshape(-1, 4)
+    fields, share = np.vstack([sketch.points.T[:2], sketch.values]), heights[low] / (heights[low] - heights[high])
+    fields = fields[:, low] + share * (fields[:, high] - fields[:, low])
+    return Sketch(fields[:2].T, "triangle", np.vstack([corners[:, :3], corners[below == 2][:, [0, 2, 3]]]), fields[2:])
