@@ -11,6 +11,7 @@ import numpy as np
 
 from zakai.errors import InputError, suggest
 
+AXES = "xyz"
 MAX_LENGTH, MAX_DEPTH = 20_000, 300
 Term = Callable[[Mapping[str, Any]], Any]
 
