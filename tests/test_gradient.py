@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 from scipy.special import logsumexp
 from scipy.stats import norm
 
@@ -131,6 +132,15 @@ def test_two_ranks_share_the_work_and_agree_with_one():
     for windows, shared, alone in zip([False, True, True], on_ranks(2, gradients)[1], gradients()):
         np.testing.assert_allclose(shared[0], alone[0], atol=1e-3 if windows else 1e-7, rtol=0)
         assert shared[1] == 2 and (shared[2] and alone[2] or not windows)
+
+
+def on_each_rank_alone():
+    likelihood = Likelihood(plane(KITE), positions(), ["a", "r"], tolerance=0.1, comm=MPI.COMM_SELF)
+    return [likelihood.gradient(likelihood.start) for _ in range(1 + MPI.COMM_WORLD.rank)][-1]
+
+
+def test_ranks_may_each_have_a_likelihood_of_their_own():
+    np.testing.assert_allclose(on_ranks(2, on_each_rank_alone, seconds=100), [on_each_rank_alone()] * 2, rtol=1e-9)
 
 
 def test_a_gap_too_long_to_store_is_halved(monkeypatch):

@@ -67,7 +67,7 @@ def climb(
     rows = np.tile(np.linalg.norm(basis, axis=1), 2)
     sides, ends = np.vstack([basis, -basis]) / rows[:, None], np.append(-low, high) / rows
     box = {"type": "ineq", "fun": lambda z: sides @ z + ends, "jac": lambda z: sides}
-    options = {"ftol": near**2, "maxiter": 40 + 10 * len(slope)}
+    options = {"ftol": near**2 / 5, "maxiter": 40 + 10 * len(slope)}
     with suppress(Limited):
         minimize(lambda z: loss(tuple(z)), 0 * slope, method="SLSQP", jac=True, constraints=box, options=options)
         # A positive parameter far too small has hardly any slope in its logarithm, though the data want it larger.

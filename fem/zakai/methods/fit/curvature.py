@@ -16,7 +16,7 @@ Slope = Callable[[np.ndarray, bool], np.ndarray | None]
 
 def flatness(near: float) -> float:
     """The curvature that counts as none in a search that may end `near` standard errors from the maximum."""
-    return max(FLAT, 10 * near**2)
+    return max(FLAT, 1.6 * near**2)
 
 
 class Curvature:
@@ -29,7 +29,7 @@ class Curvature:
 
     def __init__(self, slope: Slope, gradient: np.ndarray, chart: Chart, guess: np.ndarray, precision: float) -> None:
         self._slope, self._limits, self.chart = slope, chart.limits, chart
-        self._step = float(np.clip(precision**0.5 / 3, 1e-3, 0.1))  # in standard errors
+        self._step = float(np.clip(precision**0.5 / 5, 1e-3, 0.1))  # in standard errors
         self._outward = 1.0 * (self._limits[1] <= 0) - (self._limits[0] >= 0)
         self.held = self._outward * gradient > 0
         matrix = np.zeros((len(gradient),) * 2)

@@ -14,7 +14,7 @@ from zakai.methods.fit.chart import Chart, one_signed
 from zakai.methods.fit.climb import climb, information
 from zakai.methods.fit.curvature import Curvature, flatness
 from zakai.methods.fit.likelihood import Likelihood
-from zakai.methods.fit.series import Evaluation
+from zakai.methods.fit.series import UNIT, Evaluation
 
 ROUNDS = 40
 CHEAP = 0.03  # the tolerance of the climb
@@ -34,7 +34,7 @@ class Search:
 
     def __init__(self, likelihood: Likelihood, bounds: np.ndarray) -> None:
         self.likelihood, self.point, self.tolerance = likelihood, likelihood.start, likelihood.solver.tolerance
-        self.precision = float(np.clip(2 * self.tolerance, 1e-5, 0.3))
+        self.precision = float(np.clip(UNIT * self.tolerance, 1e-5, 0.5))
         self._near, self.distance = max(self.precision, NEAR), np.inf
         self._scout()
         signed = one_signed(likelihood)
@@ -103,7 +103,8 @@ class Search:
     def _confirm(self) -> Curvature | None:
         """Meet the tolerance, measure the curvature and take Newton's steps. None if the maximum proves far away."""
         units = np.where(self._logged, self.point, self.likelihood.sizes(self.point, 1.0))
-        moved = bool((abs(self.point - self._adapted) > units).any())
+        moved = bool((abs(self.point - self._adapted) > 0.5 * units).any())
+        units = np.where((self.point == self.bounds).any(0), units / 100, units)  # at a bound, the slope's sign will do
         self.fine = fine = self.likelihood.adapt(self.point, units, afresh=moved)
         self._adapted, coarse, chart = self.point, self._coarse(), self._chart(fine)
         self.offset, metric = fine.gradient - coarse.gradient, information(fine.scores * chart.slope(self.point))
