@@ -58,7 +58,7 @@ def meshed(shape: str, degree: int, size: float, graded: bool = False):
 def ours(shape: str) -> tuple[float, int]:
     import zakai
 
-    domain = zakai.Polygon(CORNERS) if shape == "l_shape" else meshed(shape, 4, 0.3)
+    domain = zakai.Polygon(CORNERS) if shape == "l_shape" else meshed(shape, 4, 0.28)
     found = zakai.eigen(zakai.Diffusion(domain, sigma=2**0.5, boundary="absorbing"), tolerance=1e-6)
     return found.rates[0], found.unknowns
 
