@@ -139,9 +139,6 @@ class Elements(Continuum):
     def weights(self, density: np.ndarray) -> np.ndarray:
         return self.mass(density)
 
-    def measure(self, density: np.ndarray) -> np.ndarray:
-        return self._whole_mass(density)
-
     def observable(self, functions: np.ndarray) -> np.ndarray:
         return functions if self.mass is self._whole_mass else self.density(self._whole_mass(functions))
 

@@ -86,10 +86,6 @@ class Space(ABC):
         """The weights w = Mp, for one density or for each row."""
         return density * self.volumes
 
-    def measure(self, density: np.ndarray) -> np.ndarray:
-        """The weights ∫ density·φ, those of absorbing nodes included."""
-        return self.weights(density)
-
     def observable(self, functions: np.ndarray) -> np.ndarray:
         """Functions as they pair with a measure that vanishes on absorbing walls and is kept on `alive` nodes alone."""
         return functions
