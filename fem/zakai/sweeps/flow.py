@@ -166,9 +166,9 @@ class Flow:
         window = self.windows.get(event)
         propagator, time = self.propagator(event, window)
         if window is None:
-            return propagator.advance(vectors, share * time, forward, self._need(event))
+            return propagator.advance(vectors, share * time, forward, self.need(event))
         nodes, vectors = self._windows.nodes(window), vectors.copy()
-        vectors[..., nodes] = propagator.advance(vectors[..., nodes], share * time, forward, self._need(event))
+        vectors[..., nodes] = propagator.advance(vectors[..., nodes], share * time, forward, self.need(event))
         return vectors
 
     def repeat(self, event: int, vector: np.ndarray, forward: bool) -> np.ndarray:
@@ -190,7 +190,7 @@ class Flow:
         propagator, nodes = self.propagator(order[0], window)[0], self._windows.nodes(window) if window else slice(None)
         if not isinstance(propagator, Propagator) or len({self.windows.get(event) for event in order}) > 1:
             return None
-        times, surprise = np.cumsum(self.timeline.gap[order]), max(map(self._need, order))
+        times, surprise = np.cumsum(self.timeline.gap[order]), max(map(self.need, order))
         rows = propagator.through(vector[nodes], times, run.span, forward, surprise)
         return None if rows is None else Passage(order, vector.copy(), nodes, rows)
 
@@ -237,7 +237,7 @@ class Flow:
 
     def _least(self, events: range) -> float:
         """The mass that these events may neglect."""
-        return exp(-self.depth - 2 - max(self._worst - 20, *map(self._need, events)))
+        return exp(-self.depth - 2 - max(self._worst - 20, *map(self.need, events)))
 
     def _fitting(self, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
@@ -344,7 +344,8 @@ class Flow:
             found.append(usual + max(pull, far))
         return np.minimum(found[::-1], DEEPEST)
 
-    def _need(self, event: int) -> float:
+    def need(self, event: int) -> float:
+        """The e-folds beyond the depth to which an event is advanced."""
         return max(self.surprise[event], self.foresight[event])
 
     @property

@@ -114,7 +114,7 @@ class MotionScores:
         ahead, self._ahead = self._ahead, block.ahead[row]
         if event > timeline.last or timeline.gap[event] == 0:
             return future
-        setting, nodes, surprise = self._setting(event), flow.nodes(event), flow._need(event)
+        setting, nodes, surprise = self._setting(event), flow.nodes(event), flow.need(event)
         propagator, time = flow.propagator(event, flow.windows.get(event))
         norm = block.totals[row] * total(space.comm, ahead @ future)
         law, pulled = block.ahead[row, nodes] * block.weight[row, nodes] / norm, future.copy()
