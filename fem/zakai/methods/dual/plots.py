@@ -18,24 +18,28 @@ TITLES = {"costate": "Co-state P/p(1)", "state": "State Y"}
 
 def figure(dual: Dual) -> Any:
     """On a line or a chain the fields are drawn against time; else as maps at the start and at the last time."""
-    page, fields = plots.figure(11, 5.6), dual.fields()
-    grid = page.add_gridspec(2, 5, left=0.07, right=0.98, bottom=0.09, top=0.89, wspace=0.75, hspace=0.42)
-    for row, draw in enumerate((_control, _estimator)):
+    moves, fields = len(dual.times) > 1, dual.fields()
+    page, left = plots.figure(11 if moves else 6.5, 5.6), 0.07 if moves else 0.12
+    grid = page.add_gridspec(
+        2, 5 if moves else 3, left=left, right=0.98, bottom=0.09, top=0.89, wspace=0.75, hspace=0.42
+    )
+    for row, draw in enumerate((_control, _estimator) if moves else ()):
         draw(ax := page.add_subplot(grid[row, :2]), dual)
         ax.legend(fontsize=8)
         plots.time_axis(ax, dual.clock)
     names = [name for name in ("costate", "state", "filter") if name in fields][:2]
     for row, name in enumerate(names):
         if dual.space.dimension == 1:
-            _against_time(page.add_subplot(grid[row, 2:]), dual, fields, name)
+            _against_time(page.add_subplot(grid[row, -3:]), dual, fields, name)
             continue
         rows = np.unique([0, len(dual.times) - 1])
-        for place, at in zip(grid[row, 2:].subgridspec(1, len(rows), wspace=0.5), rows):
+        for place, at in zip(grid[row, -3:].subgridspec(1, len(rows), wspace=0.5), rows):
             ax = page.add_subplot(place)
             (_plane if dual.space.dimension == 2 else _projection)(ax, dual, fields, name, at)
             ax.set(xlabel="x", ylabel="y", title=f"{TITLES.get(name, 'Filter')} at {dual.clock.name(dual.times[at])}")
     costs = f"cost {dual.cost:.3g}, expected variance {dual.expected_variance:.3g}, best linear {dual.linear_cost:.3g}"
-    page.suptitle(f"Dual control problem: {costs}", x=0.07, ha="left", fontsize=11)
+    name = "Dual control problem" if moves else "U = " + ", ".join(f"{u:.3g}" for u in dual.control[0])
+    page.suptitle(f"{name}: {costs}", x=left, ha="left", fontsize=11)
     return page
 
 
@@ -87,6 +91,7 @@ def _against_time(ax: Any, dual: Dual, fields: dict[str, np.ndarray], name: str)
     if len(times) == 1:
         ax.plot(x, values[0], "o" if space.states else "-", color=plots.BLUE)
         ax.set_xlabel(axis)
+        ax.locator_params(axis="x", integer=bool(space.states))
         return
     if 0 < space.states <= 6:
         for state, series in enumerate(values.T):

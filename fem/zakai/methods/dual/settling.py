@@ -17,7 +17,7 @@ from zakai.errors import Refusal
 from zakai.parallel import largest
 from zakai.sweeps.ensemble_means import Mean, replicate
 
-REPLICATES, FEWEST = 16, 16  # independent estimates, and the fewest rows in each
+REPLICATES, FEWEST = 16, 16  # independent estimates, and the rows that each starts with; half as many on a large space
 TIME = 0.45  # the time step's share of the tolerance
 PATIENCE = 3600.0  # seconds of work still to do on one estimate, past which it is refused
 logger = logging.getLogger("zakai")
@@ -78,7 +78,8 @@ class Effort:
         same noise. They are extrapolated as in `refine`, and that change counts as the bias.
         The ranks share the replicates.
         """
-        split, first = self.substeps or split, max(ceil((self.samples or 0) / REPLICATES), FEWEST)
+        split = self.substeps or split
+        first = max(ceil((self.samples or 0) / REPLICATES), min(FEWEST, self.most(split) // 4))
         draw, wanted, done = sampler(split), first, 0
         sums: Sample = {}
         while True:
