@@ -40,7 +40,7 @@ def partials(data: Samples | Path, model: Model, x: np.ndarray, rows: np.ndarray
         yield data.extras["log_likelihood"], lambda: 1.0
         return
     given = (data.slopes if isinstance(data, Path) else data.values)[rows]
-    channels = np.flatnonzero(~np.isnan(given[0]))
+    channels = np.flatnonzero(~np.isnan(given[0])).tolist()
     h = [data.h[i](x, values, model.states) for i in channels]
     noise = [data.scale(i, model, x, values) for i in channels]
     misses = [(given[:, i, None] - mean) / scale for i, mean, scale in zip(channels, h, noise)]

@@ -138,7 +138,7 @@ class Search:
             if self.distance <= self.precision or self.distance > 0.9 * before or not left:
                 break
             u = self._step(chart, u, step, self.fine.value - 0.1)
-        close = curvature.length(u) < max(0.3, 5 * self._near) and abs(u).max() < max(0.005, self.precision)
+        close = curvature.length(u) < max(0.3, 5 * self._near) and float(abs(u).max()) < max(0.005, self.precision)
         return self.distance <= self._near and close and not curvature.released(gradient)
 
     def _apart(self, chart: Chart, metric: np.ndarray, gradient: np.ndarray) -> float:
@@ -150,7 +150,7 @@ class Search:
     def _step(self, chart: Chart, u: np.ndarray, step: np.ndarray, least: float) -> np.ndarray:
         """Take a step on the fine resolution, or as much of it as keeps the value above `least`."""
         for share in 1, 0.3, 0.1, 0.01, 0:
-            moved = (u + share * step / max(abs(step).max(), 1)).clip(*chart.limits)
+            moved = (u + share * step / abs(step).max(initial=1)).clip(*chart.limits)
             found = self.likelihood.evaluate(chart.point(moved), detailed=True)
             if found.value > least:
                 break

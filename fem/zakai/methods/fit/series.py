@@ -13,6 +13,7 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.methods.diagnostics import Diagnostics
+from zakai.operators.dense import Dense
 from zakai.operators.layout import Layout
 from zakai.operators.space import Space
 from zakai.sweeps.control import Difference, converge
@@ -135,11 +136,17 @@ def _evaluate(sweep: Sweep, steps: Named, detailed: bool, watched: bool = False)
             monitor.watch(block)
     found = np.zeros((1, len(steps)))
     if steps and sweep.trouble is None:
-        stretches = min(sweep.problem.count // 2 + 1, (4 if sweep.space.size < 3000 else 16) * (len(steps) + 2))
-        found = scores(sweep, steps, stretches if detailed else 1)
+        found = scores(sweep, steps, _stretches(sweep, len(steps)) if detailed else 1)
     sound = sweep.trouble is None and np.isfinite(sweep.log_evidence + found.sum())
     tables, roughness = (diagnostics.table(),) if diagnostics else (), monitor.roughness.max() if monitor else 0.0
     return Evaluation(sweep.log_evidence if sound else -np.inf, found, tables, float(roughness))
+
+
+def _stretches(sweep: Sweep, parameters: int) -> int:
+    """Enough stretches of time to show the scatter of the scores; few where each costs products of large matrices."""
+    size, flow = sweep.space.size, sweep.flow
+    dear = size > 200 and flow.constant and isinstance(flow.propagator(0)[0], Dense)
+    return min(sweep.problem.count // 2 + 1, (1 if dear else 4 if size < 3000 else 16) * (parameters + 2))
 
 
 def _informative(problem: Problem) -> Samples | Path:
