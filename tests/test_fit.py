@@ -9,6 +9,8 @@ from scipy.stats import multivariate_normal, norm
 import zakai
 from ranks import on_ranks
 from zakai import Box, By, Chain, Diffusion, InputError, Likelihood, Path, Samples
+from zakai.methods.fit.chart import Chart
+from zakai.methods.fit.curvature import Curvature
 
 TRUTH = {"a": 0.8, "s": 0.9, "m": 0.6, "r": 0.4}
 
@@ -274,3 +276,16 @@ def test_other_commands_refuse_several_series_and_ids_must_be_given(herd):
     data.write_text(data.read_text() + "\n2024-04-01T00:00,1,\n")
     with pytest.raises(InputError, match="line 72, column 'animal'"):
         zakai.run_case("fit", path, path.parent / "out")
+
+
+def test_a_weak_parameter_does_not_take_a_firm_one_with_it():
+    """The second's curvature is all error: it differs between the two resolutions."""
+
+    def slope(u, finely):
+        return -np.array([[400, 2], [2, 0.02 if finely else -3]]) @ u
+
+    chart = Chart(np.ones(2), np.ones(2), np.ones(2, bool), np.array([[0, 0], [np.inf, np.inf]]))
+    curvature = Curvature(slope, np.zeros(2), chart, np.array([400, 1]), 0.5)
+    curvature.settle(np.zeros(2))
+    assert [ridge.tolist() for ridge in curvature.ridges] == [[False, True]]
+    assert curvature.covariance[0, 0] == pytest.approx(1 / 400, rel=0.05)

@@ -36,7 +36,8 @@ class Curvature:
         for i in np.flatnonzero(~self.held):
             direction = np.eye(len(gradient))[i] / max(guess[i], 9) ** 0.5
             matrix[i] = self._along(0 * gradient, direction, self._step, False, gradient) / direction[i]
-        self._moving = ~self.held & (abs(np.diag(matrix)) > flatness(precision))
+        own, flat = np.diag(matrix), flatness(precision)
+        self._moving = ~self.held & ((own > flat) | (own < -5 * flat))  # a slight negative one is error, not a saddle
         self._scale = np.eye(len(gradient))[:, self._moving] / abs(np.diag(matrix))[self._moving] ** 0.5
         self._matrix = self._scale.T @ (matrix + matrix.T) @ self._scale / 2
         values, vectors = np.linalg.eigh(self._matrix)
@@ -108,5 +109,8 @@ class Curvature:
     def ridges(self) -> list[np.ndarray]:
         """A mask of the parameters that trade off along each direction without curvature, or that are flat alone."""
         alone = np.eye(len(self.held), dtype=bool)[self.flat]
-        loads = abs(np.eye(len(self.held))[:, self._moving] @ self._vectors[:, ~self._kept]).T
-        return [*alone, *(loads > 0.02)]
+        dropped = self._vectors[:, ~self._kept]
+        loads, moves = abs(np.eye(len(self.held))[:, self._moving] @ dropped).T, abs(self._scale @ dropped).T
+        # A parameter takes part if it leads, or if one unit of the leader moves it by much of a standard error.
+        lead = moves.max(1, keepdims=True, initial=0)
+        return [*alone, *((moves == lead) | (loads > np.maximum(0.02, 0.3 * lead)))]
