@@ -84,14 +84,18 @@ def laws(
     expectations: Mapping[str, Field] | None = None,
     fields: int = 0,
     start: Resolution | None = None,
-    gather: Gather | None = None,
+    gather: Gather = lambda sweep, smoother: {},
+    stretches: float = 0.0,
 ) -> Converged[Laws]:
-    """A problem's filter, and its smoother, to the solver's tolerance. `gather` adds gatherers to each. Collective."""
+    """A problem's filter, and its smoother, to the solver's tolerance. Collective.
+
+    `gather` adds gatherers to each, which may keep an error of `stretches` where a stretch is solved on its own.
+    """
 
     def solve(sweep: Sweep) -> Laws:
         moments = [Moments(sweep, expectations, fields) for _ in range(1 + smoothing)]
-        diagnostics = Diagnostics(sweep) if sweep.final else None
-        gathered = [gather(sweep, smoother) if gather else {} for smoother in (False, True)[: 1 + smoothing]]
+        diagnostics = Diagnostics(sweep) if sweep.final or sweep.problem is not problem else None
+        gathered = [gather(sweep, smoother) for smoother in (False, True)[: 1 + smoothing]]
         takers: list[list[Any]] = [[first, *others.values()] for first, others in zip(moments, gathered)]
         takers[0] += [diagnostics] if diagnostics else []
         with sweep.following(*(taker for part in takers for taker in part)):
@@ -106,12 +110,14 @@ def laws(
     def compare(coarse: Laws, fine: Laws) -> Difference:
         found = difference(coarse.moments, fine.moments)
         pairs = [(a[name], b[name]) for a, b in zip(coarse.gathered, fine.gathered) for name in a if name in b]
-        for errors in (np.nan_to_num(a.errors(b), nan=np.inf) for a, b in pairs):
+        alike = coarse.moments[0].sweep.problem is fine.moments[0].sweep.problem
+        for errors in (np.nan_to_num(a.errors(b), nan=np.inf) for a, b in pairs if alike):
             if errors.max() > found.error:
-                found = Difference(float(errors.max()), (problem.reported[errors.argmax()], *found.times))
+                worst = fine.moments[0].sweep.problem.reported[errors.argmax()]
+                found = replace(found, error=float(errors.max()), times=(worst, *found.times))
         return found
 
-    found = converge(problem, solver, solve, compare, start, once=True, stretches=gather is None)
+    found = converge(problem, solver, solve, compare, start, once=True, stretches=stretches)
     shares = found.sweep.row_evidence if found.parts else np.zeros(0)
     for part in found.parts:
         for whole, piece in zip(found.answer.moments, part.moments):
@@ -136,8 +142,9 @@ def _posterior(
     wanted = {name: Field(source, f"expectations: {name}") for name, source in (expectations or {}).items()}
     problem = Problem(model, observations, observations.clock.numbers(times), probed=list(wanted.values()))
     extras = Extras(problem, *requests)
-    gather = extras.gather if len(extras.probes) or extras.count or extras.tracking else None
-    found = laws(problem, solver, smoothing, wanted, fields, extras.start(solver, smoothing), gather)
+    found = laws(
+        problem, solver, smoothing, wanted, fields, extras.start(solver, smoothing), extras.gather, extras.slack
+    )
     moments, diagnostics = found.answer.moments, found.answer.diagnostics
     posterior = Posterior(
         filter=moments[0].law(),

@@ -109,6 +109,11 @@ class BoxLayout(Layout):
         return replace(self, edges=tuple(np.sort(np.append(e, (e[1:] + e[:-1]) / 2)) for e in self.edges))
 
     @property
+    def halves(self) -> np.ndarray:
+        """Half of each width, of shape (d, 1)."""
+        return np.array([[np.ptp(edges) / 2] for edges in self.edges])
+
+    @property
     def outermost(self) -> np.ndarray:
         """The zone at each side, of shape (d, 2)."""
         ends = np.cumulative_sum([len(e) - 1 for e in self.edges], include_initial=True)

@@ -122,7 +122,7 @@ class Search:
     def round(self, control: Any, linked: bool = False) -> None:
         """A round begins. If it is `linked` to the answers before it, a resumed search starts at those."""
         if self.job and not linked:
-            self.start, self.runs = plain(control, "problem", "solver", "first", "options", "ends"), []
+            self.start, self.runs = plain(control, "problem", "solver", "options", "ends"), []
 
 
 class Job:

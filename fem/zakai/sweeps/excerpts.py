@@ -49,7 +49,25 @@ def is_long(problem: Problem, resolution: Resolution) -> bool:
     model, data = problem.model, problem.observations
     steady = not any(field.names & {"t", *data.columns} for field in model.coefficients)
     long = len(data.times) >= ROWS and problem.horizon is None
-    return isinstance(resolution.layout, BoxLayout) and model.dimension > 1 and long and steady
+    return (
+        model.dimension > 1 and long and steady and (isinstance(resolution.layout, BoxLayout) or resolution.degree < 2)
+    )
+
+
+def finest(resolution: Resolution, fine: Sweep) -> Resolution:
+    """A third resolution, beyond the `fine` run's, and wider where that spilt."""
+    assert fine.monitor
+    third, layout = resolution.finer().finer(), resolution.layout
+    if not isinstance(layout, BoxLayout):
+        return third
+    return replace(
+        third, layout=layout.widened(0.15 * layout.halves * (fine.monitor.harm > fine.solver.tolerance / 10))
+    )
+
+
+def settles(first: float, second: float, aim: float) -> bool:
+    """Whether the last of three runs, `first` and `second` apart, is within the aim."""
+    return second <= aim or second <= min(aim / USUAL, first * USUAL / 2)
 
 
 def marks(sweep: Sweep) -> np.ndarray:
@@ -65,12 +83,13 @@ def mend[T](
     fine: Sweep,
     distances: np.ndarray,
     aim: float,
-    solve: Callable[[Problem, Ends], tuple[T, np.ndarray]],
+    limit: float,
+    solve: Callable[[Problem, Ends, float], tuple[T, np.ndarray]],
 ) -> tuple[list[T], float]:
     """Solutions of stretches, and the error of the `fine` run's other rows; infinite if that cannot reach the `aim`.
 
-    `distances` are each row's from the `coarse` run. `solve` also gives each row's distance from the fine run.
-    Collective.
+    `distances` are each row's from the `coarse` run. `solve` also gives each row's distance from the fine run,
+    which must not pass `limit`. Collective.
     """
     assert fine.monitor
     reports, count = fine.timeline.reports, len(distances)
@@ -97,7 +116,9 @@ def mend[T](
             left[first + 1 : last + 1] = False
             if left.mean() < 1 - MOST:
                 return [], np.inf
-            part, errors = solve(*_excerpt(fine, first, last))
+            part, errors = solve(*_excerpt(fine, first, last), worst)
+            if errors.max() > max(limit, aim):
+                return [], np.inf
             if not (short := (errors[[0, -1]] > aim) & [first >= 0, last < count - 1]).any():
                 break
         shares.append(np.clip(SAFETY * errors.max() / worst, LEAST, 1))

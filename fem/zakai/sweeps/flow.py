@@ -340,7 +340,11 @@ class Flow:
         found, pull, far = [], 0.0, 0.0
         for surprise, acts in zip(self.surprise[::-1].tolist(), (weighs | (self.timeline.span > 0))[::-1].tolist()):
             if acts:
-                pull, far = max(surprise - usual, 0) + 0.5 * pull, max(surprise - 10, 0.8 * far)
+                # Large surprises in a row compound: under heavy tails the first hardly moves the law.
+                pull, far = (
+                    max(surprise - usual, 0) + (1 if surprise > usual + 6 else 0.5) * pull,
+                    max(surprise - 10, 0.8 * far),
+                )
             found.append(usual + max(pull, far))
         return np.minimum(found[::-1], DEEPEST)
 

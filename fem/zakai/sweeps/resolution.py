@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import log
@@ -20,6 +21,8 @@ from zakai.sweeps.flow import DEEPEST
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.sweep import SCOUT, Sweep
 from zakai.sweeps.timeline import Timeline
+
+CORRIDOR = 1.5  # e-folds of a tail in a cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +62,10 @@ class Resolution:
         space = space or self.layout.space(self.degree, self.inset)
         return kind(space, timeline, self.depth, solver, surprise, initial, final)
 
-    def informed(self, sweep: Sweep, until: int | None = None) -> Resolution:
-        """With the surprises of a run, up to an event."""
+    def informed(self, sweep: Sweep, until: int | None = None, doubt: bool = False) -> Resolution:
+        """With the surprises of a run, up to an event; in `doubt`, without the large ones of a spoilt run."""
         starts = np.flatnonzero(np.diff(sweep.timeline.time[:until], prepend=-np.inf))
-        spoilt = sweep.trouble is not None or (sweep.monitor and sweep.monitor.roughness.max() > 0.5)
+        spoilt = doubt and (sweep.trouble is not None or (sweep.monitor and sweep.monitor.roughness.max() > 0.5))
         met = np.add.reduceat(-np.log(sweep.totals[:until]), starts).clip(0, SCOUT if spoilt else DEEPEST)
         return replace(self, surprises=(sweep.timeline.time[starts], met))
 
@@ -114,7 +117,25 @@ def _focus(problem: Problem) -> np.ndarray | None:
         return None
     values = data.row_values(model, rows, data.times[rows])
     scales = [np.broadcast_to(data.scale(i, model, np.zeros((2, 1)), values), (len(rows), 1)) for i in (0, 1)]
-    return np.c_[data.values[rows], 1.5 * np.minimum(*scales)]
+    fixes = np.c_[data.values[rows], 1.5 * np.minimum(*scales)]
+    return np.vstack([fixes, *_corridors(problem, data.times[rows], fixes)])
+
+
+def _corridors(problem: Problem, times: np.ndarray, fixes: np.ndarray) -> Iterator[np.ndarray]:
+    """Rows along each leap between fixes: the state crosses in a tail, which falls by e every σ²·time/distance."""
+    model = problem.model
+    assert isinstance(model, Diffusion)
+    values = {**constants(model, times[0]), **problem.observations.covariates(problem.observations.columns, times[0])}
+    try:
+        variance = float(np.median((model.sigma_at(fixes[:, :2].T, values) ** 2).sum((0, 1)))) / 2
+    except InputError:  # a fix need not lie in the domain
+        return
+    for a, b, gap in zip(fixes, fixes[1:], np.diff(times)):
+        distance, spread = np.hypot(*(b - a)[:2]), (variance * gap) ** 0.5
+        if 2 * spread < distance < 12 * spread:  # a further one is an outlier
+            size = max(CORRIDOR * spread**2 / distance, min(a[2], b[2]) / 2)
+            line = np.linspace(a[:2], b[:2], int(distance / size) + 2)
+            yield np.c_[line, np.full(len(line), size)]
 
 
 def time_scale(problem: Problem) -> float:
