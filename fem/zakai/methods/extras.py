@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.conditioning.probes import around, as_probes
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from zakai.sweeps.problem import Problem
     from zakai.sweeps.resolution import Resolution
     from zakai.sweeps.sweep import Sweep
+
+MODES = 0.5
 
 
 class Extras:
@@ -42,6 +46,13 @@ class Extras:
             self.tracking = Tracking(problem, domain, areas, levels)  # type: ignore[arg-type]
         elif areas or levels is not None:
             raise InputError(f"{'areas' if areas else 'levels'}: needs a GeoJSON domain; elsewhere use expectations")
+
+    @property
+    def slack(self) -> float:
+        """The error, in standard deviations, that these may keep on a few rows: none is replaced by a stretch's."""
+        if len(self.probes) or (self.tracking and self.tracking.areas):
+            return 0.0
+        return min(self.count**-0.5 if self.count else np.inf, MODES if self.tracking else np.inf)
 
     def start(self, solver: Solver, smoothing: bool) -> Resolution:
         """The first resolution."""

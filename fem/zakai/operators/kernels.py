@@ -98,7 +98,7 @@ def _terms(
     values: np.ndarray, starts: np.ndarray, diagonal: np.ndarray, slices: np.ndarray, work: np.ndarray, first: int,
     weights: np.ndarray, begin: int, end: int, centre: float, focus: float, sign: int, halved: int,
 ) -> None:  # fmt: skip
-    """Terms `begin` to `end` of a driven recurrence. Row 0 of `work` is the source; the terms take turns in the rest."""
+    """Terms `begin` to `end` of a driven recurrence. Row 0 of `work` is the source; terms take turns in the rest."""
     ring = len(work) - 1
     for k in range(begin, end):
         vectors = work[0], work[1 + (k - 2) % ring], work[1 + (k - 1) % ring], work[1 + k % ring]

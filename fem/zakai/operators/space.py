@@ -109,7 +109,7 @@ class Space(ABC):
         return weights / mass
 
     def evaluate(self, functions: np.ndarray, points: np.ndarray, axis: int | None = None) -> np.ndarray:
-        """Functions (..., n), or their derivatives along an axis, at points (m, d): of shape (..., m), on every rank."""
+        """Functions (..., n), or their derivatives along an axis, at points (m, d): (..., m), on every rank."""
         return total(self.comm, (self.probes(points, axis) @ functions.T).T)
 
     def order(self) -> np.ndarray | None:

@@ -29,6 +29,10 @@ def transfer(weights: np.ndarray, old: Space, new: Space) -> np.ndarray:
         for overlap in map(_overlap, old.lines, new.lines):  # each turn contracts the first axis and puts it last
             whole = (overlap @ whole.reshape(len(whole), -1)).T.reshape(*whole.shape[1:], -1)
         return whole[_indices(new)]
+    if old.functionspace.mesh is new.functionspace.mesh:  # type: ignore[attr-defined]
+        function = new.function(np.zeros(len(new.alive)))
+        function.interpolate(old.function(density))
+        return new.weights(function.x.array[: len(new.alive)] * new.alive)
     # A mesh is only ever refined, so interpolation loses nothing unless the degree falls.
     parts = new.comm.allgather(new.nodes.T)
     points, first = np.concatenate(parts), sum(map(len, parts[: new.comm.rank]))

@@ -71,8 +71,8 @@ def converge[T](
 
     `compare` takes the coarser answer first. `start` is a resolution for the first checking run. `once` says that
     `solve` approximates nothing itself, so that one run will do if the sweep can bound its own error. To `scout` is
-    to stop at the first checking run that looks smooth, whose error is then unknown. If `solve` and `compare` also serve
-    for a stretch of a series, `stretches` is the most error that the answer may keep where a stretch's replaces it.
+    to stop at the first checking run that looks smooth, whose error is then unknown. If `solve` and `compare` also
+    serve for a stretch of a series, `stretches` is the most error that the answer may keep where it is replaced.
     """
     with searching(problem, solver, solve) as search:
         control = Control(problem, solver, solve, compare, start or first_resolution(problem, solver))
@@ -232,6 +232,8 @@ class Control[T](Refinement):
         if final and self.stretches:
             assert sweep.monitor
             sweep.marks, sweep.monitor.cells = excerpts.marks(sweep), False
+        elif self.stretches and self.best == np.inf and not len(self.focus):
+            sweep.pardons = len(sweep.timeline) // 100
         if self.ends:
             self.ends.give(sweep)
         answer = self._guard(lambda: self.solve(sweep), resolution)

@@ -19,8 +19,8 @@ class Monitor:
 
     For each side (d, 2) of a box, `spill` is the worst error that it may have caused, in standard deviations, `lost`
     is all the mass that reached it, and `beside` is the most that its outermost cell has held. `blind` says that some
-    weight vanished at every node. `spills` and `losses` are the same by event, and `worst` the roughest event. The events
-    in `focus` are always examined; none is if `cells` is False.
+    weight vanished at every node. `spills` and `losses` are the same by event. `worst` is the roughest event.
+    The events in `focus` are always examined; none is if `cells` is False.
     """
 
     def __init__(self, space: Space, timeline: Timeline, focus: np.ndarray | None = None, events: int = 0) -> None:
@@ -58,7 +58,7 @@ class Monitor:
             chosen = self._examined[events].copy()
             if block.totals.min() < 5 * self._lowest:  # the most surprising events lie furthest in the tails
                 chosen[block.totals.argmin()], self._lowest = True, min(self._lowest, block.totals.min(), 0.01)
-            if isinstance(self.space, Grid) and self.space.dimension > 1 and block.future is None:
+            if isinstance(self.space, Grid) and block.future is None:
                 dips = -largest(self.space.comm, -block.law.min(1, initial=0)) * self._trust[events]
                 if dips.min() < self._dip / 2:  # so do those with the deepest ripples
                     row, self._dip = dips.argmin(), min(self._dip, dips.min()) if events.start else 0

@@ -1,0 +1,124 @@
+"""How a resolution answers what a run has shown: finer cells where the law is rough, a wider box where it spills."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from zakai.descriptions.solver import Solver
+from zakai.errors import Refusal
+from zakai.operators.layout import BoxLayout, MeshLayout
+from zakai.sweeps.monitor import Monitor
+from zakai.sweeps.resolution import Resolution, best_degree
+from zakai.sweeps.sweep import Sweep
+
+log = logging.getLogger("zakai")
+
+
+class Refinement:
+    """A `resolution` on its way to the tolerance. All is collective.
+
+    `smooth` is the roughness that it aims at, and `spill` the error from a box's side. `focus` holds times that have
+    given trouble, `cause` says what the latest trouble was, and `best` is the least error so far.
+    """
+
+    def __init__(self, solver: Solver, resolution: Resolution) -> None:
+        self.solver, self.tolerance, self.resolution = solver, solver.tolerance, resolution
+        self.smooth, self.spill = 0.5 * solver.tolerance**0.5, 0.4 * solver.tolerance
+        self.focus, self.cause, self.best = np.zeros(0), "", np.inf
+
+    def mend(self, sweep: Sweep, slack: float, pilot: bool = False, lenient: bool = False) -> bool:
+        """Adapt to a watched run that is plainly too coarse; False if it is not.
+
+        A `pilot` has seen only the start of the series. To be `lenient` is to pass over faults of a few events.
+        """
+        monitor, timeline, resolution, margin = sweep.monitor, sweep.timeline, self.resolution, 0.6 if pilot else 1
+        assert monitor
+        excess, room = monitor.roughness / (margin * self.smooth), self._room(monitor, margin**4)
+        trouble = sweep.trouble
+        room *= not (lenient and monitor.spills.mean() < self.spill)
+        broken = "" if trouble is None else f", broken at {timeline.name(trouble)}"
+        figures = sweep.space.size, monitor.roughness.max(), self.smooth, monitor.spill.max()
+        log.info("%d unknowns: roughness %.2g for %.2g, spill %.2g%s", *figures, broken)
+        if trouble is None and excess.max() <= slack and not room.any():
+            return False
+        self.cause = f"the law is too sharp at {timeline.name(monitor.worst)}"
+        if room.any():
+            self.cause = "the law keeps reaching an open side of the box"
+        if trouble is not None:
+            self.cause = f"the data at {timeline.name(trouble)} are impossible, or too far in the model's tail"
+            if timeline.problem.horizon is not None and timeline.problem.count == 1:
+                self.cause = f"the condition at {timeline.name(trouble)} is impossible, or too unlikely"
+            if sweep.space.states or (monitor.blind and sweep.space.size > 50_000):
+                raise self.refusal("")
+            self.focus = np.append(self.focus, timeline.time[trouble])
+            if not sweep.space.alive.all() and excess.max() <= slack:  # all may have been absorbed in one step
+                gap = timeline.gap[trouble] and max(timeline.gap[trouble], timeline.gap.max() / 4)
+                resolution = replace(resolution, step=min(resolution.step, gap / 4 or np.inf))
+            if monitor.blind or excess.max() <= slack:
+                self.adopt(replace(resolution, layout=resolution.layout.halved(), depth=resolution.depth + 2), room)
+                return True
+        resolution = self._refined(resolution, excess, monitor, room)
+        if pilot and isinstance(resolution.layout, BoxLayout):  # the law will yet wander further
+            resolution = replace(resolution, layout=resolution.layout.evened())
+        self.adopt(resolution, room)
+        return True
+
+    def tighten(self, error: float, rough: Sweep, fine: Sweep) -> None:
+        """Refine in space, after a watched run and a finer one have disagreed by an `error`."""
+        resolution, monitor, gain = self.resolution, rough.monitor, np.clip(error / (0.4 * self.tolerance), 2, 300)
+        assert monitor
+        layout, stalled, self.best = resolution.layout, error > 0.7 * self.best, min(self.best, error)
+        if rough.space.states and stalled:
+            raise self.refusal("the precision of arithmetic")
+        if resolution.depth < 40:
+            resolution = replace(resolution, depth=resolution.depth + 1 + 2 * stalled)
+        if isinstance(layout, MeshLayout) and resolution.degree < best_degree(layout, self.tolerance):
+            return self.adopt(replace(resolution, degree=resolution.degree + 1))
+        self.smooth = min(self.smooth, max(monitor.roughness.max(), 1e-14)) / gain**0.7
+        self.spill /= min(gain, 4) if monitor.harm.max() > error / 30 else 1
+        excess, room = monitor.roughness / self.smooth, self._room(fine.monitor or monitor)
+        if stalled:  # the roughness misses the cause: look between the events, and everywhere
+            if len(rough.timeline) < 500:
+                resolution = replace(resolution, step=rough.timeline.gap.max() / 3 or np.inf)
+            excess = excess.clip(1.4 ** (resolution.degree + 1)) if isinstance(layout, BoxLayout) else 8 * excess
+        self.adopt(self._refined(resolution, excess, monitor, room), room)
+
+    def adopt(self, resolution: Resolution, room: np.ndarray | None = None) -> None:
+        """Take a resolution, with a box's sides (d, 2) moved out by `room`, if memory allows."""
+        if isinstance(resolution.layout, BoxLayout) and room is not None:
+            resolution = replace(resolution, layout=resolution.layout.widened(room))
+        if (memory := resolution.layout.memory(resolution.degree + 1)) > self.solver.memory:
+            unknowns = resolution.layout.unknowns(resolution.degree + 1)
+            raise self.refusal(
+                f"{self.solver.memory:g} GB a rank: the next try has {unknowns:.2g} unknowns and needs {memory:.2g}"
+            )
+        self.resolution = resolution
+
+    def refusal(self, limit: str) -> Refusal:
+        if not limit:
+            return Refusal(f"{self.cause}; check the model, and what it is given there")
+        return Refusal(
+            f"the tolerance {self.tolerance:g} is out of reach within {limit}: {self.cause}. "
+            "Check the model and data there, loosen the tolerance, or allow more memory or ranks"
+        )
+
+    def _room(self, monitor: Monitor, margin: float = 1.0) -> np.ndarray:
+        """How far to move each side of a box. Ripples on coarse cells are no reason to."""
+        layout, spill = self.resolution.layout, monitor.harm
+        if not isinstance(layout, BoxLayout) or (monitor.cells and not monitor.roughness.ndim):  # or a lone point
+            return 0 * spill
+        ripples = monitor.roughness[layout.outermost].clip(min(monitor.ripple, 0.03)) if monitor.cells else 0
+        with np.errstate(all="ignore"):  # as for a Gaussian tail
+            share = np.sqrt(np.log(margin * self.spill / 100) / np.log(spill.clip(1e-300, 10) / 25)) - 1
+        real = (spill > margin * self.spill) & (monitor.beside > 3 * ripples)
+        return np.where(real, share.clip(0.05, 1) * layout.halves, 0)
+
+    def _refined(self, resolution: Resolution, excess: np.ndarray, monitor: Monitor, room: np.ndarray) -> Resolution:
+        layout = resolution.layout
+        if isinstance(layout, BoxLayout) and excess.max() < 4:
+            excess = excess.copy()
+            np.maximum.at(excess, layout.outermost, np.where(room > 0, 0, monitor.harm / self.spill))
+        return replace(resolution, layout=layout.refined(excess, resolution.degree))
