@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import zakai
-from zakai.methods import plots
+from zakai.methods.pictures import plots
 
 BOX = [[-8, 8]]
 MODELS = {

@@ -12,7 +12,7 @@ from PIL import Image
 
 import convergence
 import zakai
-from zakai.methods import maps, plots
+from zakai.methods.pictures import maps, plots
 
 CASES, GALLERY = Path(__file__).parent / "cases", Path(__file__).parents[1] / "docs/gallery"
 WIDTH, BYTES = 1100, 150_000  # the most for one picture

@@ -44,8 +44,8 @@ def main(number, sweep, block, *arguments):
 
     from zakai.command.main import main
     from zakai.methods.moments import Moments
-    from zakai.sweeps import checkpoint
     from zakai.sweeps import sweep as sweeps
+    from zakai.sweeps.restart import checkpoint
 
     checkpoint.SHARE, checkpoint.POLL, sweeps.BLOCK = np.inf, 0, 2**11
     add, comm, seen = Moments.add, MPI.COMM_WORLD, []

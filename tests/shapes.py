@@ -5,9 +5,9 @@ import numpy as np
 import ufl
 from mpi4py import MPI
 
-from zakai.descriptions.gather import gather_cells
-from zakai.descriptions.topology import DIMENSION, connect, lagrange, shape_functions
-from zakai.operators.meshing import boundary_facets, distribute
+from zakai.descriptions.meshes.gather import gather_cells
+from zakai.descriptions.meshes.topology import DIMENSION, connect, lagrange, shape_functions
+from zakai.operators.meshing.initial import boundary_facets, distribute
 
 KINDS = ["interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"]
 

@@ -17,11 +17,12 @@ from scipy import sparse
 import jobs
 import zakai
 from zakai.methods.moments import Moments
-from zakai.sweeps import checkpoint, sweep
+from zakai.sweeps import sweep
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.flow import Flow
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
+from zakai.sweeps.restart import checkpoint
 
 OFTEN = ("--set", "solver.checkpoint_seconds=1e-9")
 SAVED = Path(".zakai-checkpoint", "checkpoint.npz")

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from zakai import InputError, Samples
-from zakai.descriptions.clock import Clock
+from zakai.descriptions.tables.clock import Clock
 
 TEXTS = ["2024-03-01T06:00:00", "2024-02-28T00:00:00", "2024-02-28T00:00:01.8"]
 STAMPS = np.array(TEXTS, "M8[us]")

@@ -10,7 +10,7 @@ import shapely
 from ranks import on_ranks
 from shapes import measures
 from zakai import Coast, InputError, initial_cells, write_mesh
-from zakai.descriptions.shoreline import simplify
+from zakai.descriptions.geography.shoreline import simplify
 from zakai.descriptions.sources import as_domain
 
 EARTH = pyproj.Geod(ellps="WGS84")

@@ -128,7 +128,8 @@ LIMITED = """
 import resource
 from mpi4py import MPI
 from zakai.command import main
-from zakai.methods import filtering, report
+from zakai.methods import filtering
+from zakai.methods.output import report
 
 write = report.Report.posterior
 def limited(*arguments):

@@ -14,8 +14,8 @@ from zakai.methods.dual import hamilton, samples
 from zakai.methods.dual.feedback import Feedback
 from zakai.methods.dual.optimal import Optimal
 from zakai.operators.states import States
-from zakai.sweeps.ensemble import Batch
-from zakai.sweeps.ensemble_means import Mean, increments
+from zakai.sweeps.ensemble.equations import Batch
+from zakai.sweeps.ensemble.means import Mean, increments
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 

@@ -7,8 +7,8 @@ from scipy.integrate import solve_bvp
 
 from ranks import on_ranks
 from zakai import Chain, Diffusion, InputError, Linear, Path, Point, Polygon, Refusal, Samples, minimum_energy
-from zakai.operators.collocation import Curve, minimise
-from zakai.operators.landscape import Landscape
+from zakai.methods.energy.collocation import Curve, minimise
+from zakai.methods.energy.landscape import Landscape
 
 A, LINE = np.array([[0, 1.2], [-0.8, -0.5]]), [[-5, 5]]
 

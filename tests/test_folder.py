@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from zakai import InputError, Refusal, load
-from zakai.methods.report import Report
+from zakai.methods.output.report import Report
 
 
 def write(folder, value, *names, inputs=()):
@@ -63,7 +63,7 @@ def test_failures_leave_the_earlier_result(tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from zakai.methods.folder import Folder
+from zakai.methods.output.folder import Folder
 
 folder, left = Folder(Path(sys.argv[1])), int(sys.argv[2])
 def hook(event, arguments):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zakai import InputError
-from zakai.descriptions.formula import MAX_DEPTH, MAX_LENGTH, Formula
+from zakai.descriptions.expressions.formula import MAX_DEPTH, MAX_LENGTH, Formula
 
 VALUES = {"x": 0.7, "y": -1.3, "t": 2.1}
 RULES = {

@@ -9,7 +9,7 @@ from scipy.stats import norm
 import zakai
 from ranks import on_ranks
 from zakai import Box, By, Chain, Diffusion, Likelihood, Path, Point, Polygon, Samples, Solver
-from zakai.operators import adjoint
+from zakai.operators.adjoint import reverse as adjoint
 
 RNG = np.random.default_rng(3)
 TIMES = np.cumsum(RNG.uniform(0.1, 0.5, 14))

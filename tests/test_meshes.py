@@ -10,9 +10,9 @@ from mpi4py import MPI
 from ranks import on_ranks
 from shapes import KINDS, angles, block, measures, unit_mesh
 from zakai import InputError, Mesh, Polygon, Refusal, initial_cells, write_mesh
-from zakai.descriptions import gmsh_process, tidy
-from zakai.descriptions.cells import Cells
-from zakai.operators.meshing import distribute
+from zakai.descriptions.meshes import gmsh_process, tidy
+from zakai.descriptions.meshes.cells import Cells
+from zakai.operators.meshing.initial import distribute
 
 SQUARE = np.array([[0, 0, 0], [2, 0, 0], [2, 3, 0], [0, 3, 0.0]])
 L_SHAPE = np.array([[0, 0], [2, 0], [2, 1], [1, 1], [1, 2], [0, 2.0]])

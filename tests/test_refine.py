@@ -5,8 +5,8 @@ import pytest
 
 from shapes import KINDS, angles, block, measures
 from zakai import Mesh
-from zakai.descriptions.topology import DIMENSION, vertices
-from zakai.operators.refine import refine
+from zakai.descriptions.meshes.topology import DIMENSION, vertices
+from zakai.operators.meshing.refine import refine
 
 
 def volumes(cells):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import zakai
 from ranks import on_ranks
-from zakai.methods import maps, plots
+from zakai.methods.pictures import maps, plots
 from zakai.operators.space import Sketch
 
 DAYS = ["2024-01-01T00:00Z", "2024-01-01T12:00Z"]

@@ -9,15 +9,15 @@ from scipy.stats import kstest, norm
 
 import zakai
 from ranks import on_ranks
-from zakai.descriptions.cells import Cells
+from zakai.descriptions.meshes.cells import Cells
 from zakai.methods.moments import Moments
 from zakai.methods.paths import sampling
 from zakai.methods.paths.stops import Stops
-from zakai.operators.corners import Corners
-from zakai.operators.interpolant import interpolant
 from zakai.operators.layout import first_layout
-from zakai.operators.race import Cloud, race
-from zakai.operators.walk import Walker
+from zakai.operators.particles.corners import Corners
+from zakai.operators.particles.interpolant import interpolant
+from zakai.operators.particles.race import Cloud, race
+from zakai.operators.particles.walk import Walker
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 

@@ -21,9 +21,9 @@ from zakai import (
     simulate,
     simulate_ensemble,
 )
-from zakai.descriptions.formula import FUNCTIONS, Formula
-from zakai.operators.gaussian import Kernel
-from zakai.operators.program import assemble, evaluate
+from zakai.descriptions.expressions.formula import FUNCTIONS, Formula
+from zakai.methods.reference.gaussian import Kernel
+from zakai.operators.particles.program import assemble, evaluate
 
 LINE = [[-5, 5]]
 

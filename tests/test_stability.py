@@ -14,7 +14,7 @@ from scipy.special import erf
 import zakai
 from ranks import on_ranks
 from zakai import Chain, Diffusion, InputError, Path, Refusal, Samples, Solver, stability
-from zakai.operators.poincare import of_chain
+from zakai.operators.spectra.poincare import of_chain
 
 RATES, H = np.array([[-1.0, 0.7, 0.3], [0.5, -1.5, 1.0], [0.8, 0.4, -1.2]]), np.array([0, 0.9, -0.8])
 RIGHT, WRONG = np.array([0.6, 0.3, 0.1]), np.array([0.2, 0.3, 0.5])

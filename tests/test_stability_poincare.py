@@ -10,7 +10,7 @@ import zakai
 from ranks import on_ranks
 from zakai import Chain, Diffusion, InputError, Path, Refusal, Solver, poincare
 from zakai.methods.stability.bounds import bounds
-from zakai.operators.poincare import of_chain
+from zakai.operators.spectra.poincare import of_chain
 
 
 @pytest.mark.parametrize("states", [4, 150])

@@ -11,8 +11,8 @@ from scipy.stats import norm
 
 import zakai
 from ranks import on_ranks
-from zakai.operators.routes import route
-from zakai.operators.walk import Walker
+from zakai.operators.particles.routes import route
+from zakai.operators.particles.walk import Walker
 
 EARTH = pyproj.Geod(ellps="WGS84")
 SEA = shapely.box(179.7, -50.2, 180.3, -49.8)  # 43 km wide, about the date line

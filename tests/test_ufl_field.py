@@ -10,9 +10,9 @@ from scipy.special import erf
 from ranks import on_ranks
 from shapes import block, unit_mesh
 from zakai import InputError, symbol
+from zakai.descriptions.expressions.ufl_field import as_callable
 from zakai.descriptions.field import Field
-from zakai.descriptions.ufl_field import as_callable
-from zakai.operators.meshing import distribute
+from zakai.operators.meshing.initial import distribute
 
 POINTS = np.random.default_rng(0).random((3, 40))
 

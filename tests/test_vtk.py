@@ -10,7 +10,7 @@ from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 import zakai
 from shapes import unit_mesh
-from zakai.methods.report import Report
+from zakai.methods.output.report import Report
 
 
 @pytest.mark.parametrize(

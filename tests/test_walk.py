@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from scipy.special import j1, jn_zeros
 
 from zakai import Box, InputError
-from zakai.descriptions.cells import Cells
-from zakai.operators.simplices import kuhn
-from zakai.operators.walk import Walker
+from zakai.descriptions.meshes.cells import Cells
+from zakai.operators.particles.simplices import kuhn
+from zakai.operators.particles.walk import Walker
 
 KINDS = {"interval": 1, "triangle": 2, "quadrilateral": 2, "tetrahedron": 3, "hexahedron": 3}
 

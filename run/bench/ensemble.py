@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 import zakai
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 

@@ -13,16 +13,16 @@ import numpy as np
 from mpi4py import MPI
 
 from zakai.command import schema
-from zakai.descriptions.clock import Clock, as_dates
-from zakai.descriptions.dates import Dates
 from zakai.descriptions.domain import Box, Domain, Mesh, Polygon
 from zakai.descriptions.field import By
-from zakai.descriptions.fixes import fixes
+from zakai.descriptions.geography.fixes import fixes
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Observations, Samples
 from zakai.descriptions.observations import Path as SensorPath
 from zakai.descriptions.solver import Solver
 from zakai.descriptions.sources import as_domain
+from zakai.descriptions.tables.clock import Clock, as_dates
+from zakai.descriptions.tables.dates import Dates
 from zakai.errors import InputError, suggest
 from zakai.parallel import on_root
 
@@ -84,7 +84,7 @@ class Case:
     def domain(self) -> Domain:
         keys = self.table("domain")
         if shore := {key: keys.pop(key) for key in ("resolution", "mesh") if key in keys}:
-            from zakai.descriptions.coast import Coast
+            from zakai.descriptions.geography.coast import Coast
 
             if set(keys) != {"file"} or not keys["file"].lower().endswith("json"):
                 raise InputError(
@@ -244,7 +244,7 @@ class Case:
 
     def _read_data(self, model: Model, channels: list[str]) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
         """The times, the channels' values, and the columns that formulas use."""
-        from zakai.descriptions.table import Table
+        from zakai.descriptions.tables.table import Table
 
         keys, fields = self.table("observations"), (*self.sensor.fields, *model.coefficients)
         time, labels = keys.get("time", "t"), {name for field in fields for name in field.labels}

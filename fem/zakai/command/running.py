@@ -12,8 +12,8 @@ from mpi4py import MPI
 from zakai.command.case import Case
 from zakai.command.commands import commands
 from zakai.errors import InputError, suggest
-from zakai.methods.report import Report
-from zakai.sweeps.checkpoint import checkpoints
+from zakai.methods.output.report import Report
+from zakai.sweeps.restart.checkpoint import checkpoints
 
 CHECKPOINT = ".zakai-checkpoint"
 MEANS = ("solver.memory", "solver.petsc", "solver.checkpoint_seconds", "output.picture")  # a resumed run may change

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.cells import Cells
 from zakai.descriptions.field import AXES, numbers
+from zakai.descriptions.meshes.cells import Cells
 from zakai.errors import InputError
 
 MAX_VERTICES = 2_000_000
@@ -86,9 +86,9 @@ class Mesh(Domain):
     def __init__(self, source: Any, tags: Any = None) -> None:
         from mpi4py import MPI
 
-        from zakai.descriptions.gather import gather_cells
-        from zakai.descriptions.meshfile import read_cells
-        from zakai.descriptions.tidy import tidy
+        from zakai.descriptions.meshes.gather import gather_cells
+        from zakai.descriptions.meshes.meshfile import read_cells
+        from zakai.descriptions.meshes.tidy import tidy
         from zakai.parallel import on_root
 
         from_file = isinstance(source, str | os.PathLike)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.formula import AXES, Formula
+from zakai.descriptions.expressions.formula import AXES, Formula
 from zakai.errors import InputError, suggest
 
 Values = Mapping[str, Any]
@@ -131,7 +131,7 @@ class Field:
         if isinstance(source, By):
             return self._lookup(source)
         if hasattr(source, "ufl_shape"):
-            from zakai.descriptions.ufl_field import as_callable
+            from zakai.descriptions.expressions.ufl_field import as_callable
 
             source = as_callable(source)
         if callable(source):

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import Field, Values, numbers
 from zakai.descriptions.model import Model
+from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError
 
 

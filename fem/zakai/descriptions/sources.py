@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zakai.descriptions.cells import Cells
 from zakai.descriptions.domain import Box, Domain, Mesh, Polygon
+from zakai.descriptions.meshes.cells import Cells
 
 
 def as_domain(source: Any) -> Domain:
@@ -13,7 +13,7 @@ def as_domain(source: Any) -> Domain:
     if isinstance(source, Domain):
         return source
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".geojson", ".json"):
-        from zakai.descriptions.coast import Coast
+        from zakai.descriptions.geography.coast import Coast
 
         return Coast(source)
     if isinstance(source, str | os.PathLike | Cells) or hasattr(source, "topology"):

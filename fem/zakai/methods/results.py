@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import AXES
+from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Law:
         A law in the plane is a map, unless an `axis` ("x", "y" or "z") asks for its band against time, with any
         `observations` that measure it. A chain shows its probabilities.
         """
-        from zakai.methods import maps, plots
+        from zakai.methods.pictures import maps, plots
 
         names = list(AXES[: self.mean.shape[1]])
         if axis not in (None, *names):
@@ -199,7 +199,7 @@ class Posterior:
 
     def save(self, folder: str | os.PathLike[str], observations: Observations | None = None) -> None:
         """Write the folder that the command would, for `zakai.load`; `observations` join the picture. Collective."""
-        from zakai.methods.report import Report
+        from zakai.methods.output.report import Report
 
         with Report(folder, coast=self.coast) as report:
             report.posterior(self, observations)

@@ -16,13 +16,13 @@ from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.observations import Observations, Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.operators.scattered import at_places, integrate
+from zakai.operators.particles.scattered import at_places, integrate
 from zakai.parallel import together
 from zakai.sweeps.problem import Problem
 
 if TYPE_CHECKING:
-    from zakai.operators.flight import Flight
-    from zakai.operators.jumps import Jumps
+    from zakai.operators.particles.flight import Flight
+    from zakai.operators.particles.jumps import Jumps
 
 MOST_NUMBERS = 200_000_000  # in the states and the data together
 BATCH = 2048  # paths that share a stream of random numbers, and a rank
@@ -169,11 +169,11 @@ def _mover(
     comm: MPI.Comm,
 ) -> Flight | Jumps:
     if isinstance(model, Chain):
-        from zakai.operators.jumps import Jumps
+        from zakai.operators.particles.jumps import Jumps
 
         return Jumps(model, h, times, breaks)
-    from zakai.operators.flight import Flight
-    from zakai.operators.walk import Walker
+    from zakai.operators.particles.flight import Flight
+    from zakai.operators.particles.walk import Walker
 
     return Flight(model, Walker.of(model, comm), h, noise, times, breaks, tolerance)
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.cells import Cells
 from zakai.descriptions.domain import Box
 from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.meshes.cells import Cells
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
@@ -176,7 +176,7 @@ class MeshLayout(Layout):
 
     @cached_property
     def _mesh(self) -> tuple[Any, np.ndarray, MPI.Comm]:
-        from zakai.operators.meshing import boundary_facets, distribute
+        from zakai.operators.meshing.initial import boundary_facets, distribute
 
         comm = share(self.comm, self.unknowns(3))
         mesh, tags = distribute(self.cells, comm)
@@ -202,7 +202,7 @@ class MeshLayout(Layout):
         return self.unknowns(degree) * (1500 if d > 1 else 500) * (1 + comb(degree + d, d) / 12) / self.comm.size / 1e9
 
     def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> MeshLayout:
-        from zakai.operators.refine import refine
+        from zakai.operators.meshing.refine import refine
 
         cells, gain = self.cells, 2.0 ** (degree + self.cells.points.shape[1])
         for _ in range(2 if cells.kind in ("interval", "triangle") else 1):
@@ -232,7 +232,7 @@ def first_layout(
             )
 
     if not isinstance(model.domain, Box):
-        from zakai.operators.meshing import initial_cells
+        from zakai.operators.meshing.initial import initial_cells
 
         layout = MeshLayout(initial_cells(model.domain, comm, focus), model.boundary, comm, solver.petsc)  # type: ignore[arg-type]
         if solver.cells:

@@ -20,11 +20,11 @@ from zakai.errors import InputError, Refusal
 from zakai.operators.layout import BoxLayout
 from zakai.operators.space import Unseen
 from zakai.sweeps import excerpts
-from zakai.sweeps.checkpoint import Search, searching
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.refinement import Refinement, log
 from zakai.sweeps.resolution import Resolution, first_resolution, is_fixed
+from zakai.sweeps.restart.checkpoint import Search, searching
 from zakai.sweeps.sweep import Sweep
 
 ROUNDS = 30

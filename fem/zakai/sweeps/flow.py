@@ -19,8 +19,8 @@ from zakai.operators.space import Space
 from zakai.operators.window import Window, Windows
 from zakai.parallel import largest, total
 from zakai.sweeps.brakes import Brakes
+from zakai.sweeps.restart.state import capture
 from zakai.sweeps.runs import Passage, Run, find_runs
-from zakai.sweeps.state import capture
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried

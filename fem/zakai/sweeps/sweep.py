@@ -18,12 +18,12 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.operators.space import Space, constants
 from zakai.parallel import largest, total
-from zakai.sweeps import checkpoint
 from zakai.sweeps.block import Block
 from zakai.sweeps.flow import Flow
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.progress import progress
-from zakai.sweeps.state import capture, plain
+from zakai.sweeps.restart import checkpoint
+from zakai.sweeps.restart.state import capture, plain
 from zakai.sweeps.tape import Tape
 from zakai.sweeps.timeline import Timeline
 

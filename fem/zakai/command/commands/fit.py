@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def run(case: Case, report: Report) -> None:
     from zakai.command.commands import smooth
     from zakai.methods.fit.estimate import fit
     from zakai.methods.fit.plots import SIZE, diagnostics_figure
-    from zakai.methods.plots import figure
+    from zakai.methods.pictures.plots import figure
 
     keys = case.table("fit", "free")
     found = fit(case.model, case.series, keys["free"], keys.get("bounds"), solver=case.solver)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def run(case: Case, report: Report) -> None:
     import numpy as np
 
-    from zakai.descriptions.meshfile import write_mesh
+    from zakai.descriptions.meshes.meshfile import write_mesh
     from zakai.descriptions.observations import Samples
     from zakai.errors import InputError
     from zakai.methods.tracking import chart

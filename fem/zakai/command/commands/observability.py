@@ -12,7 +12,7 @@ from zakai.errors import InputError
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def run(case: Case, report: Report) -> None:

@@ -13,7 +13,7 @@ from zakai.command.schema import FIELD, FIELDS
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 KEYS = {"pathwise": {"control": FIELDS, "initial": FIELD}}
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def run(case: Case, report: Report) -> None:
-    from zakai.methods import plots
+    from zakai.methods.pictures import plots
     from zakai.methods.simulation import simulate
 
     keys = case.table("simulate", "horizon", "step")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def run(case: Case, report: Report) -> None:

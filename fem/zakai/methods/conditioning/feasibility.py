@@ -10,8 +10,8 @@ from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.methods.conditioning.probes import clear_of, values_at, walled
-from zakai.operators.eigen_cells import node_parts, parts
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout
+from zakai.operators.meshing.grading import node_parts, parts
 from zakai.operators.space import Space, Unseen
 from zakai.parallel import total
 from zakai.sweeps.problem import Problem

@@ -22,7 +22,7 @@ class Reader:
         self._model, self._space, d = model, space, space.dimension
         if not isinstance(model, Diffusion):
             return
-        from zakai.operators.interpolant import interpolant
+        from zakai.operators.particles.interpolant import interpolant
 
         self._evaluate = interpolant(model, layout, space)
         self._nudges = NUDGE * np.diff(model.domain.bounds) * np.c_[np.zeros(d), np.eye(d), -np.eye(d)]

@@ -21,8 +21,8 @@ from zakai.methods.results import Law
 
 if TYPE_CHECKING:
     from zakai.methods.conditioning.transform import Transform
+    from zakai.methods.output.report import Report
     from zakai.methods.paths import Paths
-    from zakai.methods.report import Report
     from zakai.operators.space import Space
     from zakai.sweeps.control import Converged
 
@@ -101,7 +101,7 @@ class Conditioned:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the folder that the command would. Collective."""
-        from zakai.methods.report import Report
+        from zakai.methods.output.report import Report
 
         with Report(folder) as report:
             self.write(report)
@@ -126,7 +126,7 @@ class Conditioned:
         """On a line, the drift through the probes at a few times."""
         from matplotlib import colormaps
 
-        from zakai.methods import plots
+        from zakai.methods.pictures import plots
 
         page, order = plots.figure(7.5, 4.2), np.argsort(self.probes[:, 0])
         (ax,), rows = plots.stack(page, 1, 0.85, 7.3, 0.55, 3.8), np.flatnonzero(np.isfinite(self.drift).any((1, 2)))

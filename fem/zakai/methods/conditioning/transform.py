@@ -13,8 +13,8 @@ from zakai.methods.conditioning.futures import Futures
 from zakai.methods.conditioning.probes import around
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths.stops import Stops
-from zakai.operators.eigen_cells import graded
 from zakai.operators.layout import MeshLayout
+from zakai.operators.meshing.grading import graded
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, is_fixed

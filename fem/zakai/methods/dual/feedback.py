@@ -16,7 +16,7 @@ from zakai.errors import InputError
 from zakai.methods.dual.futures import Answer, Futures, with_one
 from zakai.methods.dual.linear import Plan, unobserved
 from zakai.methods.dual.rules import Adapted
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 
 TILT = 0.02  # of a filter, in standard deviations of h, in a difference quotient
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.sweeps.ensemble import Batch, Step
+from zakai.sweeps.ensemble.equations import Batch, Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from zakai.methods.dual.record import Record, events
 from zakai.methods.dual.settling import Sample
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 
 
 def estimator(

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from zakai.errors import Refusal
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ import numpy as np
 from zakai.methods.dual.futures import Answer, Futures, follow, with_one
 from zakai.methods.dual.linear import Plan
 from zakai.methods.dual.rules import Adapted
-from zakai.sweeps.ensemble import Batch, Step
+from zakai.sweeps.ensemble.equations import Batch, Step
 
 
 class Optimal(Adapted):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.methods import maps, plots
+from zakai.methods.pictures import maps, plots
 
 if TYPE_CHECKING:
     from zakai.methods.dual.results import Dual

@@ -9,7 +9,7 @@ import numpy as np
 
 from zakai.descriptions.observations import Path
 from zakai.errors import InputError
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 from zakai.sweeps.problem import Problem
 
 GRAIN = 1e-9  # of the horizon: times closer than this are one

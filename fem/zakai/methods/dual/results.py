@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import AXES
+from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
     from zakai.operators.space import Space
 
 COSTS = ("cost", "expected_variance", "linear_cost", "mean_squared_error")
@@ -127,7 +127,7 @@ class Dual:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the folder that the command would, for `zakai.load`. Collective."""
-        from zakai.methods.report import Report
+        from zakai.methods.output.report import Report
 
         with Report(folder) as report:
             self.write(report)

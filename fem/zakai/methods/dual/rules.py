@@ -13,7 +13,7 @@ from zakai.descriptions.field import Field
 from zakai.methods.dual.futures import Answer, Futures, follow
 from zakai.methods.dual.linear import Plan
 from zakai.operators.space import constants
-from zakai.sweeps.ensemble import Batch, Step
+from zakai.sweeps.ensemble.equations import Batch, Step
 
 GUIDES = 2  # batches whose plans are kept
 

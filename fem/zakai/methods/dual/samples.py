@@ -13,7 +13,7 @@ from zakai.methods.dual.futures import Answer, Futures, follow
 from zakai.methods.dual.linear import Plan
 from zakai.methods.dual.rules import Adapted
 from zakai.methods.dual.settling import Sample
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 
 
 def driver(law: np.ndarray, sources: Any) -> np.ndarray | None:

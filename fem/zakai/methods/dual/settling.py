@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 from zakai.errors import Refusal
 from zakai.parallel import largest
-from zakai.sweeps.ensemble_means import Mean, replicate
+from zakai.sweeps.ensemble.means import Mean, replicate
 
 REPLICATES, FEWEST = 16, 16  # independent estimates, and the rows that each starts with; half as many on a large space
 TIME = 0.45  # the time step's share of the tolerance

@@ -22,8 +22,8 @@ from zakai.methods.dual.results import Dual
 from zakai.methods.dual.rules import Deterministic
 from zakai.methods.dual.study import Study, require_memory
 from zakai.methods.dual.trajectory import STEPS, along, at_start
-from zakai.sweeps.ensemble import require_sensor
-from zakai.sweeps.ensemble_means import Mean
+from zakai.sweeps.ensemble.equations import require_sensor
+from zakai.sweeps.ensemble.means import Mean
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 

@@ -20,8 +20,8 @@ from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.samples import driver, errors, unknowns
 from zakai.operators.space import Space, Unseen, constants
 from zakai.operators.states import States
-from zakai.sweeps.ensemble import Batch
-from zakai.sweeps.ensemble_space import resolve
+from zakai.sweeps.ensemble.equations import Batch
+from zakai.sweeps.ensemble.space import resolve
 from zakai.sweeps.problem import Problem
 
 SPACE = 0.3  # its share of the tolerance

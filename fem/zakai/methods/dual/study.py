@@ -19,8 +19,8 @@ from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.settling import FEWEST, REPLICATES, Effort, Estimate, Sample, Sampler
 from zakai.methods.dual.spaces import sources, suited
 from zakai.operators.space import constants
-from zakai.sweeps.ensemble import Batch
-from zakai.sweeps.ensemble_means import afford, increments
+from zakai.sweeps.ensemble.equations import Batch
+from zakai.sweeps.ensemble.means import afford, increments
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.progress import progress
 from zakai.sweeps.resolution import first_resolution, is_fixed

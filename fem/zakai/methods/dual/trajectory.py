@@ -13,7 +13,7 @@ from zakai.methods.dual.optimal import Optimal
 from zakai.methods.dual.record import events, joined
 from zakai.methods.dual.settling import Estimate, Sample
 from zakai.methods.dual.study import Study, require_memory
-from zakai.sweeps.ensemble_means import Mean
+from zakai.sweeps.ensemble.means import Mean
 
 STEPS, DOUBLINGS = 16, 6  # the first number of steps, and how often it may double
 logger = logging.getLogger("zakai")

@@ -18,8 +18,8 @@ from zakai.operators.space import constants
 
 if TYPE_CHECKING:
     from zakai.methods.eigen.solution import Solution
+    from zakai.methods.output.report import Report
     from zakai.methods.paths import Paths
-    from zakai.methods.report import Report
 
 
 class Eigenpairs:
@@ -82,7 +82,7 @@ class Eigenpairs:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the folder that the command would. Collective."""
-        from zakai.methods.report import Report
+        from zakai.methods.output.report import Report
 
         with Report(folder) as report:
             self.write(report)

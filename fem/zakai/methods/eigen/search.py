@@ -22,8 +22,8 @@ from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.probes import as_probes, clear_of, open_sides
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
-from zakai.operators.eigen_cells import graded
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
+from zakai.operators.meshing.grading import graded
 
 MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7
 ACCEPT = 0.8  # the share of the tolerance within which two solutions must agree

@@ -13,13 +13,13 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.probes import Gauge, drift_errors, steer
 from zakai.methods.results import Law
-from zakai.operators import eigen_cells
-from zakai.operators.eigen import Modes, Pencil
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
 from zakai.operators.layout import Layout, MeshLayout
 from zakai.operators.matrix import Matrix, scale_rows
+from zakai.operators.meshing import grading as eigen_cells
 from zakai.operators.space import constants
+from zakai.operators.spectra.eigen import Modes, Pencil
 from zakai.parallel import largest, total
 
 FAINT = 1e-4  # of its peak, below which ψ₁ at a probe is worked out again with local errors

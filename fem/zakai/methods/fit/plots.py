@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.methods import plots
+from zakai.methods.pictures import plots
 
 if TYPE_CHECKING:
     from zakai.methods.fit.estimate import Fit

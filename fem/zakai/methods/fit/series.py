@@ -17,7 +17,7 @@ from zakai.operators.dense import Dense
 from zakai.operators.layout import Layout
 from zakai.operators.space import Space
 from zakai.sweeps.control import Difference, converge
-from zakai.sweeps.gradient import scores
+from zakai.sweeps.gradient.evidence import scores
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, first_resolution

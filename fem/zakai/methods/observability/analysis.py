@@ -24,8 +24,8 @@ from zakai.methods.stability.sensor import gains, is_steady
 from zakai.operators.space import constants
 from zakai.operators.states import States
 from zakai.parallel import total
-from zakai.sweeps.ensemble import require_sensor
-from zakai.sweeps.ensemble_means import Mean, afford
+from zakai.sweeps.ensemble.equations import require_sensor
+from zakai.sweeps.ensemble.means import Mean, afford
 from zakai.sweeps.problem import Problem
 
 EXACT = 24  # states up to which one matrix exponential gives W

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.methods import plots, signed
-from zakai.methods.plots import BLUE, GREY, ORANGE
+from zakai.methods.pictures import plots, signed
+from zakai.methods.pictures.plots import BLUE, GREY, ORANGE
 from zakai.methods.stability.plots import GREEN, decades
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ import numpy as np
 from zakai.errors import InputError
 from zakai.methods.observability import plots
 from zakai.methods.observability.steering import Steering, steer
-from zakai.methods.saved import Saved
+from zakai.methods.output.saved import Saved
 
 if TYPE_CHECKING:
     from zakai.methods.observability.subspaces import Subspaces
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
     from zakai.methods.stability.classes import Classes
     from zakai.operators.space import Space
-    from zakai.sweeps.ensemble_means import Mean
+    from zakai.sweeps.ensemble.means import Mean
     from zakai.sweeps.problem import Problem
 
 LISTED = 300  # states up to which the summary holds the gramian

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import AXES
+from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError
 
 if TYPE_CHECKING:
+    from zakai.operators.particles.walk import Walker
     from zakai.operators.space import Sketch
-    from zakai.operators.walk import Walker
 
 MOST_NUMBERS = 100_000_000  # in the states of all paths
 SHOWN = 30  # paths in a picture
@@ -51,7 +51,7 @@ class Paths:
 
     def line(self, index: int) -> np.ndarray:
         """One path's points (n, d) to draw, with detours round any wall that lies between two of them."""
-        from zakai.operators.routes import route
+        from zakai.operators.particles.routes import route
 
         points = self.states[index][~np.isnan(self.states[index, :, 0])]
         return route(self.walker, points) if self.walker and len(points) else points
@@ -74,7 +74,7 @@ class Paths:
 
     def plot(self, ax: Any = None, axis: str | None = None, most: int = SHOWN) -> Any:
         """Draw some paths on a Matplotlib axis, and return it: in the plane, or one `axis` against time."""
-        from zakai.methods import plots
+        from zakai.methods.pictures import plots
 
         names = list(AXES[: self.states.shape[2]])
         if axis not in (None, *names):
@@ -103,7 +103,7 @@ class Paths:
 
     def figure(self, sketch: Sketch | None = None) -> Any:
         """Some paths against time; in the plane over the domain, whose walls a `sketch` of a mesh gives."""
-        from zakai.methods import maps, plots
+        from zakai.methods.pictures import maps, plots
 
         d = self.states.shape[2]
         if d == 2:

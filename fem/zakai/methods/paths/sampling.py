@@ -18,11 +18,11 @@ from zakai.errors import Refusal
 from zakai.methods.paths.results import Paths
 from zakai.methods.paths.stops import Scaled, Stops
 from zakai.methods.results import Law
-from zakai.operators.draws import draw_prior
-from zakai.operators.guided import Guide, Height, Leg, unwrapped
-from zakai.operators.interpolant import interpolant, whole
 from zakai.operators.layout import Layout
-from zakai.operators.race import Cloud
+from zakai.operators.particles.draws import draw_prior
+from zakai.operators.particles.guided import Guide, Height, Leg, unwrapped
+from zakai.operators.particles.interpolant import interpolant, whole
+from zakai.operators.particles.race import Cloud
 from zakai.operators.space import Space, constants
 from zakai.parallel import on_root
 from zakai.sweeps.progress import progress

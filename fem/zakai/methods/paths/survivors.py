@@ -15,8 +15,8 @@ from zakai.methods.filtering import laws
 from zakai.methods.paths.results import Paths, check_request
 from zakai.methods.paths.sampling import aim, follow
 from zakai.methods.paths.stops import Stops
-from zakai.operators.interpolant import interpolant, whole
 from zakai.operators.layout import Layout
+from zakai.operators.particles.interpolant import interpolant, whole
 from zakai.operators.space import Space
 from zakai.sweeps.problem import Problem
 

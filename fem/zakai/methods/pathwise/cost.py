@@ -29,7 +29,7 @@ from zakai.sweeps.resolution import first_resolution
 from zakai.sweeps.sweep import Sweep
 
 if TYPE_CHECKING:
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 Effort = Callable[[np.ndarray, float], np.ndarray]  # the running cost of a control, at points (d, n) and a time
 

@@ -28,7 +28,7 @@ from zakai.sweeps.control import Converged
 from zakai.sweeps.problem import Problem
 
 if TYPE_CHECKING:
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
 
 
 def pathwise(

@@ -10,7 +10,7 @@ from scipy import sparse
 from zakai.descriptions.model import Diffusion
 from zakai.descriptions.observations import Path
 from zakai.errors import Refusal
-from zakai.methods.reference import Linear, SteadyState
+from zakai.methods.reference.models import Linear, SteadyState
 from zakai.methods.stability.classes import classes
 from zakai.methods.stability.sensor import gains
 from zakai.operators.space import constants

@@ -18,7 +18,7 @@ from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.observations import Samples
 from zakai.errors import InputError
 from zakai.operators.space import constants
-from zakai.sweeps.ensemble import Batch
+from zakai.sweeps.ensemble.equations import Batch
 
 DIVERGENCES = ("chi2", "kl", "tv")
 CHUNK = 2**15  # numbers in one filter's rows, which should stay in cache

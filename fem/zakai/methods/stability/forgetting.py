@@ -23,8 +23,8 @@ from zakai.methods.stability.results import Poincare, Stability
 from zakai.methods.stability.sensor import gains, is_blind, is_steady
 from zakai.operators.space import Unseen, constants
 from zakai.operators.states import States
-from zakai.sweeps.ensemble import Batch
-from zakai.sweeps.ensemble_means import Mean
+from zakai.sweeps.ensemble.equations import Batch
+from zakai.sweeps.ensemble.means import Mean
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import first_resolution
 

@@ -22,9 +22,9 @@ from zakai.methods.stability.sensor import gains, is_blind
 from zakai.operators.space import Space
 from zakai.operators.states import States
 from zakai.parallel import largest
-from zakai.sweeps.ensemble import Batch
-from zakai.sweeps.ensemble_means import Mean, afford, increments, replicate
-from zakai.sweeps.ensemble_space import resolve
+from zakai.sweeps.ensemble.equations import Batch
+from zakai.sweeps.ensemble.means import Mean, afford, increments, replicate
+from zakai.sweeps.ensemble.space import resolve
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import is_fixed
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.methods import plots, signed
-from zakai.methods.plots import BAND, BLUE, GREY, ORANGE
+from zakai.methods.pictures import plots, signed
+from zakai.methods.pictures.plots import BAND, BLUE, GREY, ORANGE
 
 if TYPE_CHECKING:
     from zakai.methods.stability.results import Poincare, Stability

@@ -18,8 +18,8 @@ from zakai.methods.stability.classes import classes
 from zakai.methods.stability.results import Poincare
 from zakai.methods.stability.sensor import is_steady
 from zakai.operators.matrix import Inverse, Matrix
-from zakai.operators.poincare import Extremal, Forms, of_chain
 from zakai.operators.space import constants
+from zakai.operators.spectra.poincare import Extremal, Forms, of_chain
 from zakai.parallel import largest, total
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.problem import Problem

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
-from zakai.methods.saved import Saved
+from zakai.descriptions.tables.clock import Clock
+from zakai.methods.output.saved import Saved
 from zakai.methods.stability import plots
 
 if TYPE_CHECKING:
-    from zakai.methods.reference import SteadyState
-    from zakai.methods.report import Report
+    from zakai.methods.output.report import Report
+    from zakai.methods.reference.models import SteadyState
     from zakai.methods.stability.bounds import Bounds
     from zakai.operators.space import Space
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.clock import Clock
 from zakai.descriptions.field import Field, numbers
 from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError, suggest
 from zakai.sweeps.problem import Problem
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import shapely
 
-from zakai.methods import plots
+from zakai.methods.pictures import plots
 
 if TYPE_CHECKING:
     from zakai.methods.tracking.tracks import Track

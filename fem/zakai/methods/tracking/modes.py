@@ -11,7 +11,7 @@ from scipy import sparse
 
 from zakai.descriptions.model import Point
 from zakai.methods.gatherers import Gatherer
-from zakai.operators.interpolant import cell_nodes, whole
+from zakai.operators.particles.interpolant import cell_nodes, whole
 from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep

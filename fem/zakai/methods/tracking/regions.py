@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from zakai.operators.interpolant import cell_nodes, whole
+from zakai.operators.particles.interpolant import cell_nodes, whole
 
 PIECES = 15_000  # triangles on which a density is taken for linear, unless it covers more nodes than that
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.geography import flatten, read_water
+from zakai.descriptions.geography.projection import flatten, read_water
 from zakai.errors import InputError
 from zakai.methods.gatherers import Gatherer
 from zakai.methods.tracking.modes import Modes
 from zakai.methods.tracking.regions import Regions
 from zakai.methods.tracking.spent import Inside, Spent
 from zakai.methods.tracking.tracks import Track, as_levels
-from zakai.operators.walk import Walker
+from zakai.operators.particles.walk import Walker
 
 if TYPE_CHECKING:
-    from zakai.descriptions.coast import Coast
+    from zakai.descriptions.geography.coast import Coast
     from zakai.methods.paths import Paths
     from zakai.methods.results import Law
     from zakai.sweeps.problem import Problem

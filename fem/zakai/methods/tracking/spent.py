@@ -17,7 +17,7 @@ from zakai.descriptions.model import Point
 from zakai.errors import Refusal
 from zakai.methods.gatherers import Gatherer
 from zakai.operators.elements import Elements
-from zakai.operators.interpolant import cell_nodes, whole
+from zakai.operators.particles.interpolant import cell_nodes, whole
 from zakai.parallel import total
 from zakai.sweeps.block import Block
 from zakai.sweeps.resolution import Resolution

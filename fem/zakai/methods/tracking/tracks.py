@@ -16,16 +16,16 @@ from shapely.affinity import translate
 from zakai.descriptions.field import numbers
 from zakai.errors import InputError
 from zakai.methods.tracking.regions import Regions
-from zakai.operators.routes import route
+from zakai.operators.particles.routes import route
 from zakai.parallel import on_root
 
 if TYPE_CHECKING:
-    from zakai.descriptions.coast import Coast
+    from zakai.descriptions.geography.coast import Coast
+    from zakai.methods.output.report import Report
     from zakai.methods.paths import Paths
-    from zakai.methods.report import Report
     from zakai.methods.results import Law
+    from zakai.operators.particles.walk import Walker
     from zakai.operators.space import Sketch
-    from zakai.operators.walk import Walker
 
 LINES = 100  # sampled paths in the GeoJSON
 

@@ -1,0 +1,1 @@
+"""What a field may be written in: formulas, UFL and DOLFINx Functions."""

@@ -1,0 +1,1 @@
+"""Coasts and positions on the Earth, on a map in kilometres."""

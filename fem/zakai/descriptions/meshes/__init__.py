@@ -1,0 +1,1 @@
+"""Unstructured meshes as plain arrays: from files, from Gmsh and from DOLFINx."""

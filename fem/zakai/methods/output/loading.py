@@ -1,0 +1,70 @@
+"""Read a result folder back."""
+
+import csv
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zakai.descriptions.field import AXES
+from zakai.descriptions.tables.clock import Clock
+from zakai.errors import InputError
+from zakai.methods.output.folder import FORMAT, STAGING, Folder, read_summary
+from zakai.methods.results import Law
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A folder's `summary`, its `tables` as columns by name, and those that are `laws`, without their fields."""
+
+    summary: dict[str, Any]
+    tables: dict[str, dict[str, np.ndarray]]
+    laws: dict[str, Law]
+
+    def __repr__(self) -> str:
+        return f"<Result of zakai {self.summary['zakai']}: tables {', '.join(self.tables) or 'none'}>"
+
+
+def load(folder: str | os.PathLike[str]) -> Result:
+    """The result that a command or `save` wrote: `load("out").laws["smooth"].mean`. Not collective."""
+    path = Path(folder)
+    if (path / STAGING / "plan").exists():
+        Folder(path).close()  # finishes moving a result into place
+    summary = read_summary(path)
+    if summary is None:
+        raise InputError(f"{path}: holds no summary.json from zakai; name the folder that was given to --out")
+    if summary["format"] > FORMAT:
+        raise InputError(f"{path}: is in format {summary['format']}, but this zakai reads {FORMAT}; upgrade it")
+    keys = summary.get("clock", {})
+    clock = Clock(**keys | {"origin": np.datetime64(keys["origin"], "us") if keys.get("origin") else None})
+    tables = {Path(name).stem: _read(path / Path(name).name) for name in summary["files"] if name.endswith(".csv")}
+    laws = {name: _law(table, clock) for name, table in tables.items() if "t" in table and {"mean_x", "p_0"} & {*table}}
+    return Result(summary, tables, laws)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    import polars as pl
+
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            names = next(csv.reader(file), None)  # polars leaves a header's quotes doubled
+        frame = pl.read_csv(path, new_columns=names, try_parse_dates=True, infer_schema_length=None)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"{path}: cannot read it ({str(error).splitlines()[0]}); run the case again") from None
+    empty = [pl.col(c.name).cast(pl.Float64) for c in frame if c.null_count() == len(c) and c.dtype == pl.String]
+    return {column.name.removeprefix("'"): column.to_numpy() for column in frame.with_columns(empty)}
+
+
+def _law(table: dict[str, np.ndarray], clock: Clock) -> Law:
+    rest = dict(table)
+    times = clock.numbers(rest.pop("t"))
+    if "mean_x" in rest and "sd_x" in rest:
+        axes = [axis for axis in AXES if f"sd_{axis}" in rest]
+        mean, sd = (np.column_stack([rest.pop(f"{moment}_{axis}") for axis in axes]) for moment in ("mean", "sd"))
+        return Law(times, mean, sd, None, rest, clock)
+    states = np.arange(next(i for i in range(len(rest) + 1) if f"p_{i}" not in rest))
+    p = np.column_stack([rest.pop(f"p_{state}") for state in states])
+    mean = p @ states[:, None]
+    return Law(times, mean, np.sqrt((p * (states - mean) ** 2).sum(1, keepdims=True)), p, rest, clock)

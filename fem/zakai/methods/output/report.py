@@ -1,0 +1,191 @@
+"""Write a result: tables, pictures, fields for ParaView and a summary."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from xml.etree import ElementTree
+
+import numpy as np
+from mpi4py import MPI
+
+from zakai import __version__
+from zakai.descriptions.tables.clock import Clock
+from zakai.errors import Refusal
+from zakai.methods.output.folder import FORMAT, Folder
+from zakai.methods.pictures import plots
+from zakai.parallel import on_root
+
+if TYPE_CHECKING:
+    from zakai.descriptions.observations import Observations
+    from zakai.methods.paths import Paths
+    from zakai.methods.results import Law, Posterior
+    from zakai.operators.space import Sketch, Space
+
+FIELD_BYTES = 16e6  # of one series of fields, unless their number is asked for
+GEOGRAPHIC = {"x": "x (km east)", "y": "y (km north)"}
+NODE_BYTES = {1: 60, 2: 80, 3: 120}  # about what a node adds to a file, by dimension
+
+
+class Report:
+    """A result in the making: `with Report(folder) as report` puts it in place, unless the block fails.
+
+    Every method is collective, and rank 0 writes. Add figures to `summary`. With a `coast`, tables that hold x and y
+    gain longitude and latitude. `fields` is the most fields in a series, and `inputs` are files to leave alone.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        inputs: Iterable[Path] = (),
+        coast: Any = None,
+        fields: int | None = None,
+        pictures: bool = True,
+    ) -> None:
+        self.path, self.coast, self.comm = Path(folder), coast, MPI.COMM_WORLD
+        self._inputs, self._fields, self._pictures = inputs, fields, pictures
+        self.summary: dict[str, Any] = {"format": FORMAT, "zakai": __version__}
+        self.clock, self.prefix = Clock(), ""  # the prefix begins each file's name
+
+    def __enter__(self) -> Self:
+        self._root(lambda: setattr(self, "_folder", Folder(self.path, self._inputs)))
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        self._folder: Folder
+        try:
+            if kind is None:
+                if self.clock.unit:
+                    origin = None if self.clock.origin is None else str(self.clock.origin)
+                    self.summary["clock"] = {"origin": origin, "unit": self.clock.unit, "zoned": self.clock.zoned}
+                self.summary = self._root(lambda: self._folder.commit(_plain(self.summary)))
+        finally:
+            if self.comm.rank == 0:
+                self._folder.close()
+
+    def claim(self, *names: str) -> None:
+        """Refuse now, not after the work, if one of these files is an input."""
+        for name in names:
+            self._root(lambda name=name: self._folder.claim(name))  # type: ignore[misc]
+
+    def write(self, name: str, writer: Callable[[Path], object]) -> None:
+        """Any file: `writer` gets its path, on rank 0 alone."""
+
+        def job() -> None:
+            writer(self._folder.stage(self.prefix + name))
+
+        self._root(job)
+
+    def table(self, name: str, columns: Mapping[str, Any]) -> None:
+        """NAME.csv, at full precision. Dates are in UTC if `clock` is zoned."""
+        self.write(f"{name}.csv", lambda path: _write_table(path, self._located(columns), self.clock.zoned))
+
+    def picture(self, name: str, draw: Callable[[], Any]) -> None:
+        """NAME.png, from the Matplotlib figure that `draw` returns, on rank 0 alone."""
+        if self._pictures:
+            self.write(f"{name}.png", lambda path: plots.save(draw, path, GEOGRAPHIC if self.coast else {}))
+
+    def fields(self, name: str, times: Iterable[float], sketch: Sketch | None, labels: Iterable[str]) -> None:
+        """NAME.pvd and a VTU file a time. Rank 0's sketch holds, time by time, a field for each label."""
+        if self._fields != 0:
+            self.write(f"{name}.pvd", lambda path: self._write_fields(path, list(times), sketch, list(labels)))
+
+    def law(self, name: str, law: Law, observations: Observations | None = None, picture: bool = True) -> None:
+        """A law's table, its densities and its picture."""
+        self.clock = law.clock
+        self.table(name, law.table())
+        rows, sketch = law.rows, None
+        if rows:
+            assert law.space is not None
+            most = self._fields or int(FIELD_BYTES / (law.space.size * NODE_BYTES[law.mean.shape[1]]))
+            shown = rows.index(law.shown)
+            picks = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int) if most > 1 else [shown]
+            picks[np.argmin(abs(np.array(picks) - shown))] = shown
+            rows = [rows[i] for i in picks]
+            sketch = law.sketch(rows)
+            self.fields(name, law.times[rows], sketch, ["density"])
+        if picture:
+            self.picture(name, lambda: plots.law_figure(law, name, sketch, rows, observations))
+
+    def posterior(self, posterior: Posterior, observations: Observations | None = None) -> None:
+        """The filter, any smoother, the diagnostics and the summary's figures."""
+        self.law("filter", posterior.filter, observations, picture=posterior.smoother is None)
+        if posterior.smoother is not None:
+            self.law("smooth", posterior.smoother, observations)
+        if posterior.diagnostics:
+            times = posterior.diagnostics["t"]
+            stamps = self.clock.stamps(times) if times.dtype.kind == "f" else times
+            self.table("diagnostics", posterior.diagnostics | {"t": stamps})
+        if posterior.probes:
+            self.table("probes", posterior.probes)
+        if posterior.paths:
+            self.paths(posterior.paths, posterior.law.space)
+        if posterior.track:
+            posterior.track.write(self)
+        self.summary |= posterior.summary()
+
+    def paths(self, paths: Paths, space: Space | None) -> None:
+        """paths.csv, and a picture of some of them within the walls of a space."""
+        self.table("paths", paths.table())
+        self.summary["paths"] = paths.summary()
+        sketch = space.sketch(space.volumes[None]) if space and space.dimension == 2 and self._pictures else None
+        self.picture("paths", lambda: paths.figure(sketch))
+
+    def _root(self, job: Callable[[], Any]) -> Any:
+        try:
+            return on_root(self.comm, job)
+        except OSError as error:
+            raise Refusal(
+                f"{self.path}: cannot write the result ({error.strerror or error}); free some space, or choose "
+                "another folder"
+            ) from error
+
+    def _located(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+        columns = dict(columns)
+        for source, target in ("mean_", ""), ("", ""), ("mode_", "mode_"):
+            if self.coast is not None and f"{source}x" in columns and f"{target}longitude" not in columns:
+                degrees = self.coast.unproject(columns[f"{source}x"], columns[f"{source}y"])
+                columns[f"{target}longitude"], columns[f"{target}latitude"] = degrees
+        return columns
+
+    def _write_fields(self, path: Path, times: list[float], sketch: Sketch | None, labels: list[str]) -> None:
+        import meshio
+
+        assert sketch is not None
+        points = np.pad(sketch.points, ((0, 0), (0, 3 - sketch.points.shape[1])))
+        cells = [(sketch.kind, sketch.cells.astype(np.int32))]
+        index = ElementTree.Element("VTKFile", type="Collection", version="0.1")
+        series = ElementTree.SubElement(index, "Collection")
+        for i, (time, values) in enumerate(zip(times, sketch.values.reshape(len(times), len(labels), -1))):
+            name = f"fields/{path.stem}_{i:04}.vtu"
+            mesh = meshio.Mesh(points, cells, dict(zip(labels, values)))
+            meshio.vtu.write(self._folder.stage(name), mesh, compression=None)
+            ElementTree.SubElement(series, "DataSet", timestep=repr(float(time)), file=name)
+        ElementTree.indent(index)
+        ElementTree.ElementTree(index).write(path, "utf-8", xml_declaration=True)
+
+
+def _write_table(path: Path, columns: Mapping[str, Any], zoned: bool) -> None:
+    import polars as pl
+
+    def inert(name: str) -> str:
+        """A spreadsheet would run these names as formulas."""
+        return f"'{name}" if name.lstrip().startswith(tuple("=+-@")) or name[:1] in "\t\r" else name
+
+    frame = pl.DataFrame([pl.Series(inert(name), np.asarray(c), nan_to_null=True) for name, c in columns.items()])
+    frame.write_csv(path, datetime_format="%Y-%m-%dT%H:%M:%S%.f" + "Z" * zoned)
+
+
+def _plain(value: Any) -> Any:
+    """A value in the terms of strict JSON."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, float):
+        return None if math.isnan(value) else value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)

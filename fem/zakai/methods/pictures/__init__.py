@@ -1,0 +1,1 @@
+"""The drawing that the methods share."""

@@ -1,0 +1,1 @@
+"""Reference solutions: filters and smoothers that are known exactly."""

@@ -1,0 +1,1 @@
+"""Derivatives of the propagators with respect to the generator."""

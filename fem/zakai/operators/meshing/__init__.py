@@ -1,0 +1,1 @@
+"""The cells of a domain: the first mesh, its refinement and its grading."""

@@ -1,0 +1,1 @@
+"""Particles that walk through a domain: free, guided by a Doob transform, or jumping on a chain."""

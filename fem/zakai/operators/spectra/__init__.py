@@ -1,0 +1,1 @@
+"""Eigenproblems: of a killed generator, and of a law's Dirichlet form."""

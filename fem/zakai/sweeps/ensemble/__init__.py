@@ -1,0 +1,1 @@
+"""The sweeps for many paths of the data at once."""
