@@ -9,7 +9,7 @@ from scipy.stats import norm
 import zakai
 from ranks import on_ranks
 from zakai import Box, By, Chain, Diffusion, Likelihood, Path, Point, Polygon, Samples, Solver
-from zakai.operators.adjoint import reverse as adjoint
+from zakai.operators.adjoint import reverse
 
 RNG = np.random.default_rng(3)
 TIMES = np.cumsum(RNG.uniform(0.1, 0.5, 14))
@@ -145,9 +145,9 @@ def test_ranks_may_each_have_a_likelihood_of_their_own():
 
 def test_a_gap_too_long_to_store_is_halved(monkeypatch):
     likelihood = likelihood_of(*CASES["wide box"]())
-    whole, calls, pull = likelihood.gradient(likelihood.start), [], adjoint.SeriesAdjoint.pull
-    monkeypatch.setattr(adjoint, "STORED", 0)
-    monkeypatch.setattr(adjoint.SeriesAdjoint, "pull", lambda *given: calls.append(1) or pull(*given))
+    whole, calls, pull = likelihood.gradient(likelihood.start), [], reverse.SeriesAdjoint.pull
+    monkeypatch.setattr(reverse, "STORED", 0)
+    monkeypatch.setattr(reverse.SeriesAdjoint, "pull", lambda *given: calls.append(1) or pull(*given))
     np.testing.assert_allclose(likelihood.gradient(likelihood.start), whole, rtol=1e-7)
     assert len(calls) > 4
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -20,6 +20,16 @@ def total(comm: MPI.Comm, values: Any, op: MPI.Op = MPI.SUM) -> Any:
 def largest(comm: MPI.Comm, values: Any) -> Any:
     """The entrywise maximum of a number or an array over the ranks."""
     return total(comm, values, MPI.MAX)
+
+
+def joined(comm: MPI.Comm, values: np.ndarray) -> np.ndarray:
+    """The ranks' parts of an array joined along its last axis, on every rank. On one rank it is not a copy."""
+    return values if comm.size == 1 else np.concatenate(comm.allgather(values), axis=-1)
+
+
+def offset(comm: MPI.Comm, count: int) -> int:
+    """The sum of a count over the lower ranks."""
+    return cast(MPI.Intracomm, comm).exscan(count) or 0
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,10 @@ class Field:
     def varies(self, constants: Values) -> bool:
         """Whether the field changes with time between its thresholds."""
         return "t" in self._opaque or not all(formula.steps_in("t", constants) for formula in self.formulas)
+
+    def calls_time(self, constants: Values) -> bool:
+        """Whether the field holds a callable that uses `t`, or a column that changes with it."""
+        return "t" in self._opaque or bool(self._opaque - self._optional - set(constants))
 
     def __call__(self, x: np.ndarray, values: Values, states: int = 0, allow: float | None = None) -> np.ndarray:
         """A scalar field, in a shape that broadcasts against (n,); values of shape (rows, 1) give rows.
@@ -199,6 +203,14 @@ def number(value: Any, label: str, positive: bool = False) -> float:
     if positive and value <= 0:
         raise InputError(f"{label}: expected a positive number, got {value!r}")
     return float(value)
+
+
+def whole_number(value: Any, label: str, least: int = 0, most: float = math.inf) -> int:
+    """A whole number within bounds, or an error that names it."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        bounds = f", {least} or more" if most == math.inf else f" from {least} to {most:,}"
+        raise InputError(f"{label}: expected a whole number{bounds}, got {value!r}")
+    return int(value)
 
 
 def numbers(values: Any, label: str, finite: bool = True) -> np.ndarray:

@@ -115,7 +115,7 @@ class Samples(Observations):
             raise InputError(f"correlation: needs two channels, but h has {len(self.h)}")
         self.fields += self.extras.values()
 
-    def _hold(self, *rows: Any) -> None:  # type: ignore[override]
+    def _hold(self, *rows: Any) -> None:
         super()._hold(*rows)
         self.observed = ~np.isnan(self.values).all(1)
         if "log_likelihood" in self.extras:
@@ -196,7 +196,7 @@ class Path(Observations):
             if field.formulas and field.axes:
                 raise InputError(f"noise: {field} depends on the state, which a path's noise cannot; use samples")
 
-    def _hold(self, *rows: Any) -> None:  # type: ignore[override]
+    def _hold(self, *rows: Any) -> None:
         super()._hold(*rows)
         gaps, rises = np.diff(self.times)[:, None], np.diff(self.values, axis=0)
         for row in np.flatnonzero(((gaps == 0) & (abs(rises) > 0)).any(1))[:1]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, number
+from zakai.descriptions.field import Field, number, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.observations import Observations, Path, Samples
 from zakai.descriptions.solver import Solver
@@ -98,9 +97,7 @@ def simulate_ensemble(
 ) -> Ensemble:
     """As `simulate`, for `count` independent paths. The ranks share the work, and each gets them all. Collective."""
     sensor, tolerance = _checked(model, sensor), Solver(tolerance).tolerance
-    for label, value, least in ("count", count, 1), ("seed", seed, 0):
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-            raise InputError(f"{label}: expected a whole number, at least {least}, got {value!r}")
+    count, seed = whole_number(count, "count", 1), whole_number(seed, "seed")
     times = _times(model.start or 0.0, horizon, step, count * (model.dimension + len(sensor.h)))
     breaks = np.union1d(times, Problem(model, sensor, times, comm=comm).jumps)
     h = sensor.h if isinstance(sensor, Path) else []

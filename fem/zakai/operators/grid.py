@@ -61,7 +61,7 @@ class Grid(Continuum):
         """Global numbers, rank by rank, from numbers in the C order of the whole grid."""
         if self._parts[0] == self.comm.size:
             return index
-        rank, local = 0, 0
+        rank = local = np.zeros_like(index)
         for cuts, i in zip(self._cuts, np.unravel_index(index, self.shape)):
             part = np.searchsorted(cuts, i, side="right") - 1
             rank, local = rank * (len(cuts) - 1) + part, local * np.diff(cuts)[part] + i - cuts[part]
@@ -110,7 +110,7 @@ class Grid(Continuum):
         return Generator(Matrix(self.comm, self.assemble(coefficients)), None, bounds, self.dimension)
 
     @cached_property
-    def sides(self) -> list[tuple[np.ndarray, Any]]:  # type: ignore[override]
+    def sides(self) -> list[tuple[np.ndarray, Any]]:
         choices = []
         for line, seams in zip(self.lines, self._seams or [()] * len(self.lines)):
             edge = np.flatnonzero(np.isin(line.edges[1:-1], seams)) + 1
@@ -179,7 +179,7 @@ class Grid(Continuum):
         """For each axis, the weights (rows, n) summed over the other axes, on every rank."""
         counts, found = [owned.stop - owned.start for owned in self._owned], []
         for axis, (size, owned) in enumerate(zip(self.shape, self._owned)):
-            part = weights.reshape(len(weights), counts[axis], prod(counts[axis + 1 :]))
+            part: np.ndarray = weights.reshape(len(weights), counts[axis], prod(counts[axis + 1 :]))
             if axis + 1 < self.dimension:
                 weights, part = np.ones(counts[axis]) @ part, part @ np.ones(part.shape[2])
             part = part.reshape(len(part), counts[axis])

@@ -39,7 +39,7 @@ class Layout(ABC):
         """About the GB that each rank needs to work on it."""
         return 0.0
 
-    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> Layout:
+    def refined(self, excess: np.ndarray, degree: int) -> Layout:
         """The layout on which each zone's roughness at this degree should be `excess` times smaller."""
         return self
 
@@ -85,15 +85,13 @@ class BoxLayout(Layout):
     def memory(self, degree: int) -> float:
         return _box_memory(self.unknowns(degree), len(self.edges), degree, self.comm)
 
-    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> BoxLayout:
+    def refined(self, excess: np.ndarray, degree: int) -> BoxLayout:
         parts = np.split(excess, np.cumsum([len(e) - 1 for e in self.edges])[:-1])
         most, edges = (6, 4, 2.5)[len(parts) - 1], []
         for old, part, seams in zip(self.edges, parts, self.seams):
             # Roughness levels off on cells far too wide, and a line can afford to overshoot.
-            sizes = np.diff(old) / np.clip(
-                part ** (1 / (degree + 1) if len(parts) > 1 else 0.3), 0.7 if coarsen else 1, most
-            )
-            edges.append(_spaced(old, sizes, seams) if coarsen or (part > 1).any() else old)
+            sizes = np.diff(old) / np.clip(part ** (1 / (degree + 1) if len(parts) > 1 else 0.3), 1, most)
+            edges.append(_spaced(old, sizes, seams) if (part > 1).any() else old)
         return replace(self, edges=tuple(edges))
 
     def evened(self) -> BoxLayout:
@@ -201,7 +199,7 @@ class MeshLayout(Layout):
         d = self.cells.points.shape[1]
         return self.unknowns(degree) * (1500 if d > 1 else 500) * (1 + comb(degree + d, d) / 12) / self.comm.size / 1e9
 
-    def refined(self, excess: np.ndarray, degree: int, coarsen: bool = False) -> MeshLayout:
+    def refined(self, excess: np.ndarray, degree: int) -> MeshLayout:
         from zakai.operators.meshing.refine import refine
 
         cells, gain = self.cells, 2.0 ** (degree + self.cells.points.shape[1])
@@ -247,6 +245,6 @@ def first_layout(
         afford(_box_memory(prod(count * degree + 1.0 for count in counts), d, degree, comm))
     fields = list(fields)
     seams = tuple(tuple(sorted({s for f in fields for s in f.thresholds(a, model.parameters)})) for a in AXES[:d])
-    edges = [np.linspace(*ends, count + 1) for ends, count in zip(model.domain.bounds, counts)]
+    edges = [np.linspace(low, high, count + 1) for (low, high), count in zip(model.domain.bounds, counts)]
     edges = [_spaced(e, np.diff(e), s) if s and not solver.cells else e for e, s in zip(edges, seams)]
     return BoxLayout(tuple(edges), seams, model.boundary, comm)

@@ -13,6 +13,7 @@ from mpi4py import MPI
 from scipy import sparse
 
 from zakai.errors import InputError, Refusal
+from zakai.parallel import offset
 
 PREFIX = "zakai_"
 REDUNDANT = 200_000  # up to this size, each rank's own factorisation beats a shared one
@@ -26,7 +27,7 @@ def petsc() -> Any:
 
     PETSc.Sys.popSignalHandler()  # its handler would turn SIGTERM into an abort
     with suppress(ValueError, TypeError):  # only the main thread may put back Python's own
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # type: ignore[arg-type]
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     return PETSc
 
 
@@ -48,7 +49,7 @@ class Matrix:
     @cached_property
     def first(self) -> int:
         """The global number of this rank's first column."""
-        return self.comm.exscan(self.width) or 0
+        return offset(self.comm, self.width)
 
     @cached_property
     def entries(self) -> int:

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from zakai.operators.matrix import Matrix
 from zakai.operators.space import Space
-from zakai.parallel import largest, total
+from zakai.parallel import joined, largest, offset, total
 
 PATCH = 64  # nodes
 
@@ -31,7 +31,7 @@ class Windows:
     def __init__(self, space: Space, matrix: Matrix) -> None:
         self._space, self._matrix = space, matrix
         self._most = space.size * (0.55 if space.mass else 0.25)  # a larger window does not pay
-        self._known: list[Window] = []
+        self.known: list[Window] = []
         self._last: tuple[Window, np.ndarray] | None = None
 
     def mask(self, patches: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class Windows:
         distance = self._distance(core)
         need = max(1.1 * self._sizes[core].sum(), 1.3 * failed.size if failed else 0, 8 * PATCH)
         wanted = self._nearest(distance, min(need, 1.3 * self._sizes[core].sum()))
-        fits = [w for w in self._known if w.size <= loose * need and w.patches[wanted].all()]
+        fits = [w for w in self.known if w.size <= loose * need and w.patches[wanted].all()]
         fits = [w for w in fits if not failed or w.size > 1.1 * failed.size]
         if fits:
             return min(fits, key=lambda window: window.size)
@@ -69,12 +69,12 @@ class Windows:
         window = Window(patches, int(self._sizes[patches].sum()))
         if window.size > self._most or (failed and window.size <= failed.size):
             return None
-        self._known.append(window)
+        self.known.append(window)
         return window
 
     def _nearest(self, distance: np.ndarray, nodes: float) -> np.ndarray:
         order = np.argsort(distance, kind="stable")
-        last = order[min(np.searchsorted(np.cumsum(self._sizes[order]), nodes), len(order) - 1)]
+        last = order[min(int(np.searchsorted(np.cumsum(self._sizes[order]), nodes)), len(order) - 1)]
         return (distance <= distance[last]) & np.isfinite(distance)
 
     def _distance(self, core: np.ndarray) -> np.ndarray:
@@ -103,7 +103,7 @@ class Windows:
                 patch[branch.indices], leaves = leaves, leaves + 1
             else:
                 branches += branch.lesser, branch.greater
-        return patch + (self._space.comm.exscan(leaves) or 0)
+        return patch + offset(self._space.comm, leaves)
 
     @cached_property
     def _sizes(self) -> np.ndarray:
@@ -117,7 +117,7 @@ class Windows:
         centres = total(comm, np.array([np.bincount(self._patch, x, count) for x in self._points])) / self._sizes
         there = halo.extend(self._patch).astype(int)[np.searchsorted(halo.columns, rows.indices)]
         here = np.repeat(self._patch, np.diff(rows.indptr))
-        pairs = np.concatenate(comm.allgather(np.unique((here * count + there)[here != there])))
+        pairs = joined(comm, np.unique((here * count + there)[here != there]))
         a, b = np.divmod(pairs, count)
         graph = sparse.csr_array((np.linalg.norm(centres[:, a] - centres[:, b], axis=0) + 1e-300, (a, b)), (count,) * 2)
         return graph.maximum(graph.T)

@@ -17,7 +17,7 @@ class Brakes:
     def __init__(self, generator: Generator) -> None:
         self._generator, spectrum = generator, generator.spectrum
         caps = spectrum.swirl / RATIO ** np.arange(LEVELS)
-        caps = caps[: max((caps > spectrum.decay / 6).sum(), 1)]  # below that, diffusion sets the length
+        caps = caps[: max(int((caps > spectrum.decay / 6).sum()), 1)]  # below that, diffusion sets the length
         self._caps, self._delays = caps.tolist(), (generator.bounds[1] / caps[:, None].clip(1e-300) - 1).clip(0)
 
     def generator(self, level: int) -> Generator:

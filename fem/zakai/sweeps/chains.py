@@ -16,7 +16,7 @@ import numpy as np
 
 from zakai.errors import Refusal
 from zakai.operators.wide import Wide
-from zakai.parallel import largest, together, total
+from zakai.parallel import joined, largest, together, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep
 
@@ -143,7 +143,7 @@ class WideSweep(Sweep):
             self._wide = stage, Wide(self.problem.model.rates_at(self.flow.values(stage)))  # type: ignore[attr-defined]
         if self.space.comm.size == 1:
             return self._wide[1].advance(logs, factor * gap, forward)
-        whole = np.concatenate(self.space.comm.allgather(logs))
+        whole = joined(self.space.comm, logs)
         return self._wide[1].advance(whole, factor * gap, forward)[self.space.nodes[0].astype(int)]
 
     def _plain(self, logs: Block) -> Block:

@@ -136,16 +136,17 @@ class Flow:
         """An event's propagator on a window, and the time to run it for."""
         (stage, factor), timeline = self.stage(event), self.timeline
         time = factor * timeline.gap[event]
-        key = stage, window or int(self._levels[event])
+        level = int(self._levels[event])
+        key = stage, window or level
         found = self._propagators.pop(key, None)
         if found is None:
             generator = self.generator(stage)
             if window:
                 keep = self._windows.mask(window.patches)
                 found = Propagator(generator.restrict(keep), self.depth, len(timeline) // 20 + 1, self._options)
-            elif key[1]:
+            elif level:
                 assert self._brakes
-                found = Propagator(self._brakes.generator(key[1]), self.depth, len(timeline), self._options)
+                found = Propagator(self._brakes.generator(level), self.depth, len(timeline), self._options)
             else:
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
                 gaps = timeline.gap[stage : stage + (1 if timeline.problem.varying else few)]
@@ -297,7 +298,7 @@ class Flow:
         """What has been decided so far, for a checkpoint."""
         if not self.windowed:
             return capture(self, self.space)
-        known = self._windows._known
+        known = self._windows.known
         numbers = {window: number for number, window in enumerate(known)}
         used = [(event, numbers.get(w, -1)) for event, w in [*self.windows.items(), (-1, self._window)]]  # type: ignore[arg-type]
         windows = capture(self._windows, self.space), np.array([w.patches for w in known]), [w.size for w in known]
@@ -307,7 +308,7 @@ class Flow:
         if "windows" in state:
             patches, masks, sizes, used = state.pop("windows")
             known = list(map(Window, masks, sizes))
-            vars(self._windows).update(patches, _known=known)
+            vars(self._windows).update(patches, known=known)
             self.windows = {event: known[number] if number >= 0 else None for event, number in used.tolist()}
             self._window = self.windows.pop(-1)
         vars(self).update(state)

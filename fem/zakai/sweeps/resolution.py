@@ -10,7 +10,7 @@ from math import log
 import numpy as np
 
 from zakai.descriptions.domain import Box
-from zakai.descriptions.field import AXES, Field
+from zakai.descriptions.field import AXES, Field, Values
 from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
@@ -156,7 +156,7 @@ def time_scale(problem: Problem) -> float:
     return step
 
 
-def _scan(field: Field, places: np.ndarray, times: np.ndarray, parameters: dict) -> np.ndarray:
+def _scan(field: Field, places: np.ndarray, times: np.ndarray, parameters: Values) -> np.ndarray:
     if not field.formulas:
         return np.stack([field.tensor(places, {**parameters, "t": t}) for t in times], -1)
     scan = field.tensor(np.repeat(places, len(times), 1), {**parameters, "t": np.tile(times, places.shape[1])})

@@ -34,7 +34,7 @@ class Timeline:
         counts = counts.astype(int)
         place = np.cumulative_sum(counts, include_initial=True)  # of each knot among the points
         points = np.interp(np.arange(place[-1] + 1), place, knots)
-        gaps = np.append(0, np.repeat(_merge(np.diff(knots) / counts, abs(knots).max()), counts))
+        gaps = np.append(0, np.repeat(_merge(np.diff(knots) / counts, float(abs(knots).max())), counts))
 
         # At each point come its arrival, which takes the first sample; any further samples; and its departure.
         rows = np.flatnonzero(data.observed & (not isinstance(data, Path)))

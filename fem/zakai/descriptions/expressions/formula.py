@@ -57,7 +57,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 class Formula:
-    """A parsed formula. `names` are its variables; calling it with their values broadcasts."""
+    """A parsed formula. `tree` is its syntax and `names` its variables; calling it with their values broadcasts."""
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
@@ -66,11 +66,11 @@ class Formula:
         line = " ".join(re.sub("#.*", "", text).replace("^", "**").split())
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._tree = ast.parse(line, mode="eval").body
+                self.tree = ast.parse(line, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise InputError(f"cannot read the formula {text[:80]!r}; write it like '2*x - sin(y)**2'") from None
-        self._term = self._build(self._tree, 0)
-        self.names = _variables(self._tree)
+        self._term = self._build(self.tree, 0)
+        self.names = _variables(self.tree)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         with np.errstate(all="ignore"):
@@ -90,11 +90,11 @@ class Formula:
             for side in (left, right)
             for node in ast.walk(side)
         }
-        return all(id(n) in inside for n in ast.walk(self._tree) if isinstance(n, ast.Name) and n.id == name)
+        return all(id(n) in inside for n in ast.walk(self.tree) if isinstance(n, ast.Name) and n.id == name)
 
     def jumps_in(self, names: set[str], values: Mapping[str, float] | None = None) -> bool:
         """Whether the formula may jump in any of these variables; given the constants, other than at thresholds."""
-        remainders = (n for n in ast.walk(self._tree) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod))
+        remainders = (n for n in ast.walk(self.tree) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod))
         return any(_variables(node) & names for node in remainders) or any(
             values is None or self._root(left, right, name, values) is None
             for _, left, right in self._comparisons()
@@ -102,7 +102,7 @@ class Formula:
         )
 
     def _comparisons(self) -> Iterator[tuple[ast.Compare, ast.expr, ast.expr]]:
-        for node in ast.walk(self._tree):
+        for node in ast.walk(self.tree):
             if isinstance(node, ast.Compare):
                 yield from ((node, a, b) for a, b in zip([node.left, *node.comparators], node.comparators))
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, number, numbers
+from zakai.descriptions.field import Field, number, numbers, whole_number
 from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
@@ -119,9 +118,8 @@ def _problem(model: Model, sensor: Path, horizon: float | None, probed: list[Fie
 
 def _require_counts(**counts: Any) -> None:
     for label, value in counts.items():
-        least = int(label == "samples")
-        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < least):
-            raise InputError(f"{label}: expected a whole number, {least} or more, got {value!r}")
+        if value is not None:
+            whole_number(value, label, int(label == "samples"))
 
 
 def _times(problem: Problem, sensor: Path, times: Any, steps: int | None) -> np.ndarray:

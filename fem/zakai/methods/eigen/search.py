@@ -8,14 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import ceil, log10
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from zakai.descriptions.domain import Box
-from zakai.descriptions.field import Field
+from zakai.descriptions.field import Field, whole_number
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
@@ -47,17 +46,16 @@ def eigen(
     ever has the drift a + σσᵀ∇log ψ₁, which is reported at the `probes`. A chain is killed in its absorbing states.
     """
     began, solver, points = time.perf_counter(), Solver.of(solver, tolerance), as_probes(model, probes)
-    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_COUNT:
-        raise InputError(f"count: expected a whole number from 1 to {MAX_COUNT}, got {count!r}")
+    count = whole_number(count, "count", 1, MAX_COUNT)
     weight = None if running is None else Field(running, "running")
     fields = [*model.coefficients, *([weight] if weight else [])]
     for field in fields:
         field.require(model.parameters, model.dimension)
         if "t" in field.names:
             raise InputError(f"{field.label}: {field} depends on t, and then there are no eigenpairs; use `condition`")
-    solve = partial(Solution, model, weight, int(count), points, solver)
+    solve = partial(Solution, model, weight, count, points, solver)
     if isinstance(model, Diffusion):
-        found, error = _Search(model, solver, solve).run(*_first(model, solver, fields, points, int(count)))
+        found, error = _Search(model, solver, solve).run(*_first(model, solver, fields, points, count))
     else:
         found = solve(first_layout(model, solver, MPI.COMM_WORLD), 0)
         error = found.rounding / found.gap

@@ -17,10 +17,10 @@ from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
 from zakai.operators.layout import Layout, MeshLayout
 from zakai.operators.matrix import Matrix, scale_rows
-from zakai.operators.meshing import grading as eigen_cells
+from zakai.operators.meshing import grading
 from zakai.operators.space import constants
 from zakai.operators.spectra.eigen import Modes, Pencil
-from zakai.parallel import largest, total
+from zakai.parallel import joined, largest, total
 
 FAINT = 1e-4  # of its peak, below which ψ₁ at a probe is worked out again with local errors
 
@@ -70,7 +70,7 @@ class Solution:
             return labels[space.nodes[0].astype(int)]
         if not isinstance(self.layout, MeshLayout):
             return np.where(space.alive, 0, -1)
-        return np.where(space.alive, eigen_cells.node_parts(self.layout.cells, space), -1)
+        return np.where(space.alive, grading.node_parts(self.layout.cells, space), -1)
 
     def _split(self, labels: np.ndarray) -> list[Pencil]:
         space, floor = self.space, 0.0
@@ -138,7 +138,7 @@ class Solution:
         self.density = self._spread(self.home, home.left.clip(0) if space.states else home.left)
         x, weights, psi = space.nodes, space.weights(self.density), self.right[0].real.copy()
         if isinstance(self.layout, MeshLayout):  # sums over the nodes would halve the moments' order
-            x, volumes, (density, psi) = eigen_cells.quadrature(self.layout.cells, space, np.array([self.density, psi]))
+            x, volumes, (density, psi) = grading.quadrature(self.layout.cells, space, np.array([self.density, psi]))
             weights = volumes * density
         mass, overlap = total(space.comm, [weights.sum(), weights @ psi])
         self.density /= mass
@@ -169,7 +169,7 @@ class Solution:
             pull = complex(*total(space.comm, np.array([np.cos(angle), np.sin(angle)]) @ weights))
             mean[axis] = low + turn * (np.angle(pull) % (2 * np.pi) if abs(pull) > 1e-9 else np.pi)
             sd[axis] = turn * np.sqrt(-2 * np.log(np.clip(abs(pull), 1e-9, 1)))
-        chances = np.concatenate(space.comm.allgather(weights))[None] if space.states else None
+        chances = joined(space.comm, weights)[None] if space.states else None
         law = Law(np.array([np.inf]), mean[None], sd[None], chances, space=space)
         return replace(law, weights={0: space.weights(density)})
 
@@ -211,5 +211,5 @@ class Solution:
         space = self.space
         rough = total(space.comm, space.roughness(functions))
         if energy and isinstance(self.layout, MeshLayout):  # the highest modes' gradient, in the mean square
-            rough = rough / eigen_cells.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
+            rough = rough / grading.sizes(self.layout.cells) ** (0.5 + 1 / space.dimension)
         return (rough / np.maximum(total(space.comm, abs(functions) @ abs(space.volumes)), 1e-300)[:, None]).max(0)

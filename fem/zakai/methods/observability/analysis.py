@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import AXES, Field, number
+from zakai.descriptions.field import AXES, Field, number, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
@@ -127,8 +127,7 @@ def _require(problem: Problem, modes: int, solver: Solver) -> None:
         raise InputError("observability needs a model and a sensor that do not change with t; use formulas without it")
     if isinstance(model.prior, Point) and not model.states:
         raise InputError("prior: the gramian's modes are taken in L²(prior), so give a density and not a point")
-    if isinstance(modes, bool) or not isinstance(modes, int | np.integer) or modes < 1:
-        raise InputError(f"modes: expected a positive whole number, got {modes!r}")
+    whole_number(modes, "modes", 1)
     afford(6.0 * model.states**2, solver, f"the subspaces of {model.states:,} states", "lump some states")
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.field import AXES
+from zakai.descriptions.field import AXES, whole_number
 from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError
 
@@ -132,9 +131,8 @@ class Paths:
 
 def check_request(count: Any, seed: Any, width: int) -> None:
     """Refuse a bad count or seed, and more paths of `width` numbers than may be held."""
-    for label, value in ("paths", count), ("seed", seed):
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
-            raise InputError(f"{label}: expected a whole number, 0 or more, got {value!r}")
+    whole_number(count, "paths")
+    whole_number(seed, "seed")
     if count * width > MOST_NUMBERS:
         raise InputError(
             f"paths: {count:,} paths of {width:,} numbers each are over the limit of {MOST_NUMBERS:,} numbers; ask for "

@@ -21,10 +21,10 @@ from zakai.methods.results import Law
 from zakai.operators.layout import Layout
 from zakai.operators.particles.draws import draw_prior
 from zakai.operators.particles.guided import Guide, Height, Leg, unwrapped
-from zakai.operators.particles.interpolant import interpolant, whole
+from zakai.operators.particles.interpolant import interpolant
 from zakai.operators.particles.race import Cloud
 from zakai.operators.space import Space, constants
-from zakai.parallel import on_root
+from zakai.parallel import joined, on_root
 from zakai.sweeps.progress import progress
 
 ATTEMPTS = 3
@@ -145,7 +145,7 @@ def _diffusion(stops: Stops, walk: _Walk) -> None:
         return at
 
     def gathered(future: Scaled) -> Scaled:
-        return whole(space, future[0]), future[1]
+        return joined(space.comm, future[0]), future[1]
 
     def cross(leg: Leg, before: Scaled, after: Scaled | None, arrival: Callable[[], Scaled], events: Any) -> None:
         unit, must = before[1], leg.gap * 2**HALVINGS < 1.5 * timeline.gap[event]
@@ -182,7 +182,7 @@ def _chain(stops: Stops, count: int, rng: np.random.Generator) -> np.ndarray:
 
     def draw(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """A state from each of the `rows` of some weights."""
-        sums = whole(space, weights).clip(0).cumsum(1)
+        sums = joined(space.comm, weights).clip(0).cumsum(1)
         if not (sums[:, -1] > 0).all():
             raise Refusal("the chance of a path is past the range of arithmetic; report more times")
         ladder = (sums / sums[:, -1:] + np.arange(len(sums))[:, None]).ravel()

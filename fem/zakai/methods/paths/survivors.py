@@ -16,8 +16,9 @@ from zakai.methods.paths.results import Paths, check_request
 from zakai.methods.paths.sampling import aim, follow
 from zakai.methods.paths.stops import Stops
 from zakai.operators.layout import Layout
-from zakai.operators.particles.interpolant import interpolant, whole
+from zakai.operators.particles.interpolant import interpolant
 from zakai.operators.space import Space
+from zakai.parallel import joined
 from zakai.sweeps.problem import Problem
 
 
@@ -34,7 +35,7 @@ def sample_survivors(
 ) -> Paths:
     """`count` paths at the start and at `times`, from prior·ψ₁, given ψ₁ at a space's nodes. Collective."""
     start = model.start or 0.0
-    times, values = np.unique(np.append(numbers(times, "times"), start)), whole(space, psi)
+    times, values = np.unique(np.append(numbers(times, "times"), start)), joined(space.comm, psi)
     if times[-1] <= start:
         raise InputError(f"paths: they need times after the start, {start:g}; give `times`")
     check_request(count, seed, len(times) * model.dimension)

@@ -24,6 +24,7 @@ from zakai.methods.conditioning.probes import as_probes, values_at
 from zakai.methods.conditioning.results import Conditioned, logarithm, whole
 from zakai.methods.conditioning.transform import TIMES, Transform, transform
 from zakai.methods.pathwise.pair import Pair
+from zakai.parallel import joined
 from zakai.sweeps.control import Converged
 from zakai.sweeps.problem import Problem
 
@@ -98,7 +99,7 @@ class Pathwise(Conditioned):
         rows = sorted(self._past_fields)
         logs = np.array([self._logs(row) for row in rows]).reshape(len(rows), 2, len(self.space.alive))
         if self.space.states:
-            mu, lam = np.concatenate(self.space.comm.allgather(logs), axis=2).transpose(1, 0, 2)
+            mu, lam = joined(self.space.comm, logs).transpose(1, 0, 2)
             times, states = np.meshgrid(
                 self.law.clock.stamps(self.times[rows]), np.arange(self.space.size), indexing="ij"
             )

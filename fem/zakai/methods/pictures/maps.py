@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 TRACK = 300  # rows of a long track that are drawn
 LEVELS = np.array([0.01, *np.linspace(0.1, 1, 10)])  # of the peak
+CLOUD = 300_000  # points that stand for a density on a mesh in space
 PAIRS = ((0, 1), (0, 2), (1, 2))
 TETRAHEDRA = [[0, 1, 2, 6], [0, 2, 3, 6], [0, 3, 7, 6], [0, 7, 4, 6], [0, 4, 5, 6], [0, 5, 1, 6]]  # of a hexahedron
 
@@ -113,13 +114,13 @@ def _zoom(ax: Any, wanted: np.ndarray, whole: np.ndarray) -> None:
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
 
 
-def _cloud(sketch: Sketch, values: np.ndarray, count: int = 300_000) -> tuple[np.ndarray, np.ndarray]:
+def _cloud(sketch: Sketch, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Weighted points that follow a density on a mesh."""
     cells = sketch.cells if sketch.cells.shape[1] == 4 else sketch.cells[:, TETRAHEDRA].reshape(-1, 4)
     cells = cells[values[cells].max(1) >= 1e-4 * values.max()]
     corners, heights = sketch.points[cells], values[cells].clip(0)
     mass = np.cumsum(abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) * heights.mean(1))
-    chosen = np.searchsorted(mass, (np.arange(count) + 0.5) / count * mass[-1])
-    shares = np.random.default_rng(0).dirichlet(np.ones(4), count)
+    chosen = np.searchsorted(mass, (np.arange(CLOUD) + 0.5) / CLOUD * mass[-1])
+    shares = np.random.default_rng(0).dirichlet(np.ones(4), CLOUD)
     weights = (shares * heights[chosen]).sum(1) / heights.mean(1)[chosen]
     return np.einsum("nk,nkd->nd", shares, corners[chosen]), weights

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, number, numbers
+from zakai.descriptions.field import Field, number, numbers, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
@@ -117,9 +116,8 @@ def _require(problem: Problem, names: list[str], paths: int | None, seed: int) -
     absorbs = "absorbing" in getattr(problem.model, "boundary", {}).values()
     if "data" in names and (absorbs or not isinstance(problem.observations, Path)):
         raise InputError('divergences: data needs kind = "path" and walls that do not absorb; leave it out')
-    for label, value, least, most in ("paths", 1 if paths is None else paths, 1, MAX_PATHS), ("seed", seed, 0, 2**63):
-        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
-            raise InputError(f"{label}: expected a whole number from {least} to {most:.0e}, got {value!r}")
+    whole_number(1 if paths is None else paths, "paths", 1, MAX_PATHS)
+    whole_number(seed, "seed", 0, 2**63)
 
 
 def _theory(problem: Problem, model: Chain, wrong: Field | Point) -> tuple[Bounds | None, np.ndarray | None]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.field import Field
+from zakai.descriptions.field import Field, whole_number
 from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
@@ -82,9 +82,7 @@ class Filter:
         tolerance: float | None = None,
         solver: Solver | None = None,
     ) -> None:
-        if isinstance(lag, bool) or not isinstance(lag, int | np.integer) or lag < 0:
-            raise InputError(f"lag: expected a whole number of earlier times, 0 or more, got {lag!r}")
-        self.lag = int(lag)
+        self.lag = whole_number(lag, "lag")
         self.law: Law | None = None
         self.log_evidence, self.error_estimate, self.unknowns = 0.0, 0.0, 0
         self._solver = replace(Solver.of(solver, tolerance), checkpoint=None, resume=False)

@@ -11,8 +11,8 @@ from scipy import sparse
 
 from zakai.descriptions.model import Point
 from zakai.methods.gatherers import Gatherer
-from zakai.operators.particles.interpolant import cell_nodes, whole
-from zakai.parallel import largest, total
+from zakai.operators.particles.interpolant import cell_nodes
+from zakai.parallel import joined, largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep
 
@@ -35,13 +35,13 @@ class Modes(Gatherer):
         self.points = np.zeros((len(sweep.timeline.reports), 2))
         mass = sparse.csr_array(sparse.vstack(space.comm.allgather(space.mass.rows)))
         self._mass, self._first = (mass.indptr, mass.indices, mass.data), space.mass.first
-        self._dofs, self._nodes = cell_nodes(space), whole(space, space.nodes)
+        self._dofs, self._nodes = cell_nodes(space), joined(space.comm, space.nodes)
         cells = np.repeat(np.arange(len(self._dofs)), self._dofs.shape[1])
         self._cells = sparse.csr_array((np.ones(len(cells)), (self._dofs.ravel(), cells)))
         lattice = basix.create_lattice(space.element.cell_type, LATTICE, basix.LatticeType.equispaced, True)
         self._basis = space.element.tabulate(0, lattice)[0, ..., 0].T.copy()
         self._diagonal, self._density, self._marks = mass.diagonal(), np.zeros(space.size), np.zeros(space.size, bool)
-        volumes = whole(space, space.volumes)  # some, as at the vertices of quadratics, are no guide
+        volumes = joined(space.comm, space.volumes)  # some, as at the vertices of quadratics, are no guide
         self._lumping = 1 / np.where(volumes > 0.3 * self._diagonal, volumes, np.inf)
 
     def add(self, block: Block) -> None:
@@ -57,7 +57,7 @@ class Modes(Gatherer):
         if not 0 < peak < np.inf:  # the run has failed, and will not be reported
             return np.zeros(2)
         core = np.flatnonzero(lumped >= NEAR * peak)
-        core, heights = whole(self.space, first + core), whole(self.space, lumped[core])
+        core, heights = joined(self.space.comm, first + core), joined(self.space.comm, lumped[core])
         core = core[np.argpartition(heights, -min(MOST, len(core)))[-MOST:]]
         near = _around(*self._mass[:2], self._marks, core)
         solved = _around(*self._mass[:2], self._marks, near)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import shapely
 
-from zakai.operators.particles.interpolant import cell_nodes, whole
+from zakai.operators.particles.interpolant import cell_nodes
+from zakai.parallel import joined
 
 PIECES = 15_000  # triangles on which a density is taken for linear, unless it covers more nodes than that
 
@@ -18,7 +19,11 @@ class Regions:
     """Contours of the densities of a space on a plane mesh. Making one is collective, and using it is not."""
 
     def __init__(self, space: Any) -> None:
-        self._element, self._dofs, self._nodes = space.element, cell_nodes(space), [1, 1j] @ whole(space, space.nodes)
+        self._element, self._dofs, self._nodes = (
+            space.element,
+            cell_nodes(space),
+            [1, 1j] @ joined(space.comm, space.nodes),
+        )
 
     def __call__(self, density: np.ndarray, levels: Sequence[float]) -> list[Any]:
         """For each level, the Shapely shape in which a density at all the nodes is highest and has that share."""

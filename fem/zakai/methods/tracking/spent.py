@@ -17,8 +17,8 @@ from zakai.descriptions.model import Point
 from zakai.errors import Refusal
 from zakai.methods.gatherers import Gatherer
 from zakai.operators.elements import Elements
-from zakai.operators.particles.interpolant import cell_nodes, whole
-from zakai.parallel import total
+from zakai.operators.particles.interpolant import cell_nodes
+from zakai.parallel import joined, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.resolution import Resolution
 from zakai.sweeps.sweep import Sweep
@@ -65,8 +65,8 @@ class Spent(Gatherer):
         cell, local = np.divmod(first, space.dofs.shape[1])
         values, columns = lower.element.tabulate(0, space.element.points)[0, local, :, 0], cell_nodes(lower)[cell]
         lift = sparse.csr_array((values.ravel(), (nodes.repeat(values.shape[1]), columns.ravel())))
-        density = lower.density((whole(space, self.weights) @ lift)[lower.mass.first :][: len(lower.alive)])
-        return (lift @ whole(lower, density))[space.mass.first :][: len(space.alive)]
+        density = lower.density((joined(space.comm, self.weights) @ lift)[lower.mass.first :][: len(lower.alive)])
+        return (lift @ joined(lower.comm, density))[space.mass.first :][: len(space.alive)]
 
     def converged(self, resolution: Resolution) -> Spent:
         """This, or else the like from a sweep on the same cells with steps short enough for the tolerance."""
@@ -124,7 +124,7 @@ class Inside(Gatherer):
 
 def _load(space: Any, area: Any) -> np.ndarray:
     """The weights ∫φ over an area, exactly: the cells that its outline cuts are clipped to it. Collective."""
-    corners = whole(space, space.mesh.geometry.x[space.mesh.geometry.dofmaps[0][: len(space.dofs)], :2].T).T
+    corners = joined(space.comm, space.mesh.geometry.x[space.mesh.geometry.dofmaps[0][: len(space.dofs)], :2].T).T
     cells = shapely.polygons(corners)
     cut = cells[shapely.STRtree(cells).query(area.boundary, "intersects")]
     rim = shapely.union_all(cut)

@@ -83,7 +83,7 @@ class Track:
             longitude, latitude = self.coast.unproject(x, y)
             return longitude + 360 * np.rint((middle - longitude) / 360), latitude
 
-        shape = shapely.transform(shape, unproject, interleaved=False)  # type: ignore[arg-type]
+        shape = shapely.transform(shape, unproject, interleaved=False)
         west, _, east, _ = shape.bounds
         if west < -180 or east > 180:
             sides = [translate(shape, turn) for turn in (-360, 0, 360)]

@@ -22,7 +22,7 @@ def initial_cells(domain: Mesh | Polygon, comm: MPI.Comm = MPI.COMM_WORLD, focus
         return domain.cells
     from zakai.operators.meshing.triangulate import triangulate
 
-    return on_root(comm, lambda: triangulate(domain, focus))  # type: ignore[arg-type]
+    return on_root(comm, lambda: triangulate(domain, focus))
 
 
 def distribute(cells: Cells, comm: MPI.Comm) -> tuple[dolfinx.mesh.Mesh, dict[str, np.ndarray]]:

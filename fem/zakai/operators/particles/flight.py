@@ -14,7 +14,7 @@ from zakai.errors import InputError, Refusal
 from zakai.operators.particles.draws import draw_prior
 from zakai.operators.particles.probes import Plan, Work
 from zakai.operators.particles.program import Program, assemble
-from zakai.operators.particles.scattered import at_places, calls_time
+from zakai.operators.particles.scattered import at_places
 from zakai.operators.particles.stepping import FAILED, PATH, RUNNING, run, run_part
 from zakai.operators.particles.walk import Walker
 
@@ -76,7 +76,8 @@ class Flight:
         work = Work(*(np.zeros((*shape, size)) for size in (4, 3, entries)))
 
         def substep(running: np.ndarray) -> None:
-            if calls_time(self.fields, self.model.parameters):  # the hindmost go first, so that paths share their times
+            # If a callable takes one time a call, the hindmost go first, so that paths share their times.
+            if any(field.calls_time(self.model.parameters) for field in self.fields):
                 now = self._now(paths[running])
                 running = running[now == now.min()]
             for part, slots in enumerate((slice(1 + d), slice(1 + d, None), None)):

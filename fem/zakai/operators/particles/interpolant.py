@@ -11,22 +11,18 @@ from numba import njit
 from zakai.descriptions.domain import Box
 from zakai.operators.grid import Grid
 from zakai.operators.particles.walk import Walker
+from zakai.parallel import joined
 
 if TYPE_CHECKING:
     from zakai.descriptions.model import Diffusion
     from zakai.operators.layout import Layout
 
 
-def whole(space: Any, values: np.ndarray) -> np.ndarray:
-    """The ranks' parts of an array joined along its last axis, on every rank. Collective."""
-    return values if space.comm.size == 1 else np.concatenate(space.comm.allgather(values), axis=-1)
-
-
 def cell_nodes(space: Any) -> np.ndarray:
-    """The nodes of every cell of a mesh, in the order of its `Cells`, as places in `whole` values. Collective."""
+    """The nodes of every cell of a mesh, in the order of its `Cells`, as places in `joined` values. Collective."""
     numbers = space.functionspace.dofmap.index_map.local_to_global(space.dofs.ravel()).reshape(space.dofs.shape)
-    rows = whole(space, np.asarray(space.mesh.topology.original_cell_index[: len(numbers)]))
-    return np.ascontiguousarray(whole(space, numbers.T).T[np.argsort(rows)])
+    rows = joined(space.comm, np.asarray(space.mesh.topology.original_cell_index[: len(numbers)]))
+    return np.ascontiguousarray(joined(space.comm, numbers.T).T[np.argsort(rows)])
 
 
 def interpolant(model: Diffusion, layout: Layout, space: Any) -> OnGrid | OnMesh:
@@ -35,11 +31,11 @@ def interpolant(model: Diffusion, layout: Layout, space: Any) -> OnGrid | OnMesh
 
 
 class OnGrid:
-    """Called with a function's `whole` values, points (d, n) and their cells in `walker`. It is 0 beyond the grid."""
+    """Called with a function's `joined` values, points (d, n) and their cells in `walker`. It is 0 beyond the grid."""
 
     def __init__(self, model: Diffusion, grid: Grid) -> None:
         self.walker = Walker(Box([line.edges[[0, -1]].tolist() for line in grid.lines]), model.boundary)
-        numbers = np.lexsort(whole(grid, grid.nodes)[::-1]).reshape(grid.shape)
+        numbers = np.lexsort(joined(grid.comm, grid.nodes)[::-1]).reshape(grid.shape)
         closed = np.pad(numbers, [(0, int(line.periodic)) for line in grid.lines], "wrap")
         self._numbers = closed.reshape(closed.shape + (1,) * (3 - grid.dimension))
         self._edges = tuple(np.array(grid.lines[axis % grid.dimension].edges, float) for axis in range(3))

@@ -64,7 +64,7 @@ def assemble(sources: Sequence[str | float], constants: Values) -> Program:
                 return reduce(partial(emit, name), terms) if name in ("min", "max") else emit(name, *terms)
         raise AssertionError(f"Formula admits {ast.dump(node)}, which has no instruction")
 
-    outputs = [build(Formula(source)._tree) if isinstance(source, str) else hold(float(source)) for source in sources]
+    outputs = [build(Formula(source).tree) if isinstance(source, str) else hold(float(source)) for source in sources]
     instructions = [(key[0], slot, *key[1:]) for key, slot in slots.items() if isinstance(key, tuple)]
     registers = [key if isinstance(key, float) else 0.0 for key in slots]
     return Program(np.array(instructions, np.uint32).reshape(-1, 5), np.array(registers), np.array(outputs, np.uint32))

@@ -19,18 +19,13 @@ def at_places(
     Formulas take all the times at once. A callable that uses `t` is promised a number, so it is called once for each
     distinct time.
     """
-    if not calls_time(fields, values):
+    if not any(field.calls_time(values) for field in fields):
         result = np.asarray(function(x, {**values, "t": t}))
         return np.broadcast_to(result, (*result.shape[:-1], len(t)))
     order = np.argsort(t, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(t[order])) + 1)
     parts = [at_places(lambda x, v: function(x, {**v, "t": v["t"][0]}), (), x[:, g], t[g], values) for g in groups]
     return np.concatenate(parts, -1)[..., np.argsort(order)]
-
-
-def calls_time(fields: Iterable[Field], constants: Values) -> bool:
-    """Whether any of the fields is a callable that uses `t`, or a column that changes with it."""
-    return any("t" in field._opaque or field._opaque - field._optional - set(constants) for field in fields)
 
 
 def integrate(
