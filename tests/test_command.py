@@ -128,14 +128,13 @@ LIMITED = """
 import resource
 from mpi4py import MPI
 from zakai.command import main
-from zakai.methods import filtering
-from zakai.methods.output import report
+from zakai.methods import filtering, results
 
-write = report.Report.posterior
+write = results.Posterior.write
 def limited(*arguments):
     resource.setrlimit(resource.RLIMIT_FSIZE, (60, 60))
     write(*arguments)
-report.Report.posterior = limited
+results.Posterior.write = limited
 main.main()
 """
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.probes import around, as_probes
 from zakai.methods.gatherers import Densities, Gatherer
 from zakai.methods.paths import check_request
 from zakai.methods.paths.stops import Stops
+from zakai.methods.probes import around, as_probes
 
 if TYPE_CHECKING:
     from zakai.methods.results import Posterior

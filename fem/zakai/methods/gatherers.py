@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Point
+from zakai.methods.probes import probe_columns
 from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep
@@ -71,6 +71,5 @@ class Densities(Gatherer):
     def table(self) -> dict[str, np.ndarray]:
         """Time by time, with the points in their order."""
         problem = self.sweep.problem
-        stamps = np.repeat(problem.observations.clock.stamps(problem.reported), len(self.points))
-        places = np.tile(self.points.T, len(problem.reported))
-        return {"t": stamps, **dict(zip(AXES, places)), "density": self.values.ravel()}
+        stamps = problem.observations.clock.stamps(problem.reported)
+        return probe_columns(stamps, self.points) | {"density": self.values.ravel()}

@@ -13,6 +13,9 @@ import numpy as np
 from zakai.descriptions.field import AXES
 from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError
+from zakai.methods.output.report import Report
+from zakai.methods.output.saved import Saved
+from zakai.methods.pictures import maps, plots
 
 if TYPE_CHECKING:
     from zakai.descriptions.observations import Observations
@@ -114,15 +117,7 @@ class Law:
         A law in the plane is a map, unless an `axis` ("x", "y" or "z") asks for its band against time, with any
         `observations` that measure it. A chain shows its probabilities.
         """
-        from zakai.methods.pictures import maps, plots
-
-        names = list(AXES[: self.mean.shape[1]])
-        if axis not in (None, *names):
-            raise InputError(f"axis: expected one of {', '.join(names)}, got {axis!r}")
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.gca()
+        ax, names = plots.axes_for(ax, axis, self.mean.shape[1])
         if axis is None and len(names) == 2 and self.rows:
             if (sketch := self.sketch([self.shown])) is not None:
                 maps.density(ax, sketch, sketch.values[0], *np.split(self.mean, [self.shown + 1]))
@@ -146,14 +141,16 @@ class Law:
 
 
 @dataclass(frozen=True, eq=False)
-class Posterior:
+class Posterior(Saved):
     """The `filter`, the `smoother` if it was asked for, and the log-evidence of the data.
 
     `diagnostics` has a row for each observation: `t`, its predictive log-density `log_density`, and for each channel
     i the `innovation_i` y − π(h) (on a path ΔZ − π(h)Δt) and the `residual_i`, which is that over its predicted
-    standard deviation. `error_estimate` is in the units of the tolerance. If asked for, `probes` is a table of densities
-    at points, and `paths` are draws from the smoother. On a `coast` the smoother comes with a `track`.
+    standard deviation. `error_estimate` is in the units of the tolerance. If asked for, `probes` is a table of
+    densities at points, and `paths` are draws from the smoother. On a `coast` the smoother comes with a `track`.
     """
+
+    FIGURES = ("log_evidence", *Saved.FIGURES)
 
     filter: Law
     smoother: Law | None
@@ -172,10 +169,6 @@ class Posterior:
     def law(self) -> Law:
         """The smoother if there is one, else the filter."""
         return self.smoother or self.filter
-
-    def summary(self) -> dict[str, Any]:
-        names = ("log_evidence", "error_estimate", "unknowns", "ranks", "seconds")
-        return {name: getattr(self, name) for name in names}
 
     def to_pandas(self) -> Any:
         """The table of `law` as a data frame."""
@@ -197,12 +190,26 @@ class Posterior:
         """Draw `law`; see `Law.plot`. Collective."""
         return self.law.plot(ax, axis, observations)
 
+    def write(self, report: Report, observations: Observations | None = None) -> None:
+        report.law("filter", self.filter, observations, picture=self.smoother is None)
+        if self.smoother is not None:
+            report.law("smooth", self.smoother, observations)
+        if self.diagnostics:
+            times = self.diagnostics["t"]
+            stamps = report.clock.stamps(times) if times.dtype.kind == "f" else times
+            report.table("diagnostics", self.diagnostics | {"t": stamps})
+        if self.probes:
+            report.table("probes", self.probes)
+        if self.paths:
+            report.paths(self.paths, self.law.space)
+        if self.track:
+            self.track.write(report)
+        super().write(report)
+
     def save(self, folder: str | os.PathLike[str], observations: Observations | None = None) -> None:
         """Write the folder that the command would, for `zakai.load`; `observations` join the picture. Collective."""
-        from zakai.methods.output.report import Report
-
         with Report(folder, coast=self.coast) as report:
-            report.posterior(self, observations)
+            self.write(report, observations)
 
     def __repr__(self) -> str:
         return f"<{self._headline()}\n {self.law!r}>"

@@ -16,4 +16,4 @@ def run(case: Case, report: Report) -> None:
     from zakai.methods.filtering import filter
 
     posterior = filter(case.model, case.observations, **case.requests)
-    report.posterior(posterior, case.observations)
+    posterior.write(report, case.observations)

@@ -17,12 +17,9 @@ if TYPE_CHECKING:
 def run(case: Case, report: Report) -> None:
     from zakai.command.commands import smooth
     from zakai.methods.fit.estimate import fit
-    from zakai.methods.fit.plots import SIZE, diagnostics_figure
-    from zakai.methods.pictures.plots import figure
 
     keys = case.table("fit", "free")
     found = fit(case.model, case.series, keys["free"], keys.get("bounds"), solver=case.solver)
-    report.picture("fit", lambda: diagnostics_figure(figure(*SIZE), found))
     parts = []
     for number, (name, observations) in enumerate(case.series.items(), 1):
         fitted, part = copy.copy(case), report if name is None else copy.copy(report)
@@ -33,6 +30,6 @@ def run(case: Case, report: Report) -> None:
         smooth.run(fitted, part)
         report.clock = part.clock
         parts.append(part.summary)
-    report.summary |= found.summary() | ({} if None in case.series else {"series": parts})
-    for key in "error_estimate", "unknowns":
-        report.summary[key] = max(getattr(found, key), *(summary[key] for summary in parts))
+    worst = {key: max(summary[key] for summary in (found.summary(), *parts)) for key in ("error_estimate", "unknowns")}
+    found.write(report)
+    report.summary |= worst | ({} if None in case.series else {"series": parts})

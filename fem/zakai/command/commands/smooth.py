@@ -17,4 +17,4 @@ def run(case: Case, report: Report) -> None:
     from zakai.methods.filtering import smooth
 
     posterior = smooth(case.model, case.observations, **case.requests, **case.smoothing)
-    report.posterior(posterior, case.observations)
+    posterior.write(report, case.observations)

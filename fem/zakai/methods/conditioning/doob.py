@@ -11,10 +11,10 @@ from zakai.descriptions.field import Field, number, numbers
 from zakai.descriptions.model import Model, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.probes import as_probes
 from zakai.methods.conditioning.results import Conditioned
 from zakai.methods.conditioning.transform import TIMES, transform
 from zakai.methods.paths import check_request
+from zakai.methods.probes import as_probes
 from zakai.sweeps.problem import Problem
 
 

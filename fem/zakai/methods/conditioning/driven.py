@@ -10,7 +10,7 @@ from scipy import sparse
 
 from zakai.descriptions.field import Field, Values
 from zakai.descriptions.model import Chain, Diffusion, Model
-from zakai.methods.conditioning.probes import values_at
+from zakai.methods.probes import values_at
 from zakai.sweeps.problem import Problem
 
 

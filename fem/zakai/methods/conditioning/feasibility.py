@@ -9,7 +9,7 @@ import numpy as np
 from zakai.descriptions.model import Diffusion, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
-from zakai.methods.conditioning.probes import clear_of, values_at, walled
+from zakai.methods.probes import clear_of, values_at, walled
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout
 from zakai.operators.meshing.grading import node_parts, parts
 from zakai.operators.space import Space, Unseen

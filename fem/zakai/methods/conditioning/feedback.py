@@ -14,9 +14,9 @@ from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.conditioning.driven import Driven, driven, tilted
-from zakai.methods.conditioning.probes import values_at
 from zakai.methods.conditioning.reader import FAINT, Reader
 from zakai.methods.conditioning.transform import transform
+from zakai.methods.probes import values_at
 from zakai.sweeps.problem import Problem
 
 

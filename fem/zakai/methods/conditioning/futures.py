@@ -10,9 +10,9 @@ import numpy as np
 
 from zakai.descriptions.model import Diffusion, Point
 from zakai.errors import InputError
-from zakai.methods.conditioning.probes import Gauge, drift_errors, steer, values_at
 from zakai.methods.gatherers import Gatherer
 from zakai.methods.moments import FIELD_BYTES
+from zakai.methods.probes import Gauge, drift_errors, steer, values_at
 from zakai.operators.space import Space
 from zakai.parallel import largest, total
 from zakai.sweeps.block import Block

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,20 +15,21 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.conditioning.driven import tilted
 from zakai.methods.conditioning.feedback import Feedback
-from zakai.methods.conditioning.probes import values_at
+from zakai.methods.output.report import evenly
+from zakai.methods.output.saved import OnSpace
+from zakai.methods.probes import probe_columns, values_at
 from zakai.methods.results import Law
 
 if TYPE_CHECKING:
     from zakai.methods.conditioning.transform import Transform
     from zakai.methods.output.report import Report
     from zakai.methods.paths import Paths
-    from zakai.operators.space import Space
     from zakai.sweeps.control import Converged
 
 CURVE = 5  # probes on a line from which the drift is drawn
 
 
-class Conditioned:
+class Conditioned(OnSpace):
     """A conditioned process: its `law` at `times`, its `initial` law, and the `log_evidence` log prior(H).
 
     At the `probes` (m, d) it holds `log_h` (times, m), and for a diffusion the `control` σᵀ∇log H (times, m, p) and the
@@ -38,13 +38,14 @@ class Conditioned:
     """
 
     NAME = "condition"  # of the law's files
+    FIGURES = ("log_evidence", *OnSpace.FIGURES)
 
     def __init__(self, found: Converged[Transform], solver: Solver, seconds: float, paths: Paths | None = None) -> None:
         self.paths = paths
         self.problem, self.resolution, self.solver = found.sweep.problem, found.resolution, solver
         self.space, self.times, self.seconds = found.sweep.space, found.answer.futures.times, seconds
         self.log_evidence, self.error_estimate = float(found.sweep.log_evidence), float(found.error)
-        self.unknowns, self.ranks = int(self.space.size), self.problem.comm.size
+        self.ranks = self.problem.comm.size
         law, futures = found.answer.moments.law(), found.answer.futures
         self._sd, self._fields = law.sd, dict(sorted(futures.fields.items()))
         self.law, self.initial = _part(law, futures.rows), _part(law, np.array([0]))
@@ -59,13 +60,13 @@ class Conditioned:
         It is within the tolerance where the conditioned law has mass, and at the probes.
         """
         future, scale = self._fields[self._row(time, self._fields)]
-        return whole(self.space, logarithm(future, scale) if log else future * np.exp(scale))
+        return self._whole(logarithm(future, scale) if log else future * np.exp(scale))
 
     def rates(self, time: float) -> sparse.csr_array:
         """A chain's conditioned rates A_ij H_j/H_i at a kept time. A state with H = 0 has none. Collective."""
         if not isinstance(chain := self.problem.model, Chain):
             raise InputError("rates: only a chain has them; a diffusion has `drift`")
-        future = whole(self.space, self._fields[self._row(time, self._fields)][0])
+        future = self._whole(self._fields[self._row(time, self._fields)][0])
         return tilted(chain.rates_at(values_at(self.problem, time)), future)
 
     @cached_property
@@ -80,16 +81,10 @@ class Conditioned:
 
     def probe_table(self) -> dict[str, np.ndarray]:
         """The columns of probes.csv: time by time, with the probes in their order."""
-        count, stamps = len(self.times), self.law.clock.stamps(self.times)
-        table = {"t": np.repeat(stamps, len(self.probes)), **dict(zip(AXES, np.tile(self.probes.T, count)))}
+        table = probe_columns(self.law.clock.stamps(self.times), self.probes)
         table |= {f"drift_{axis}": part.ravel() for axis, part in zip(AXES, np.moveaxis(self.drift, 2, 0))}
         table |= {f"control_{k}": part.ravel() for k, part in enumerate(np.moveaxis(self.control, 2, 0))}
         return table | {"log_h": self.log_h.ravel()}
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("log_evidence", "error_estimate", "unknowns", "ranks", "seconds")
-        }
 
     def to_pandas(self) -> Any:
         """The table of `law` as a data frame."""
@@ -99,15 +94,7 @@ class Conditioned:
         """Draw `law`; see `Law.plot`. Collective."""
         return self.law.plot(ax, axis)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the folder that the command would. Collective."""
-        from zakai.methods.output.report import Report
-
-        with Report(folder) as report:
-            self.write(report)
-
     def write(self, report: Report) -> None:
-        """Add the tables, fields, picture and figures to a report. Collective."""
         report.law(self.NAME, self.law)
         if self.paths:
             report.paths(self.paths, self.space)
@@ -120,7 +107,7 @@ class Conditioned:
         elif self._fields:
             futures = np.array([future for future, _ in self._fields.values()])
             report.fields("h", self.times[list(self._fields)], self.space.sketch(futures), ["h"])
-        report.summary |= self.summary()
+        super().write(report)
 
     def _drift_figure(self) -> Any:
         """On a line, the drift through the probes at a few times."""
@@ -130,7 +117,7 @@ class Conditioned:
 
         page, order = plots.figure(7.5, 4.2), np.argsort(self.probes[:, 0])
         (ax,), rows = plots.stack(page, 1, 0.85, 7.3, 0.55, 3.8), np.flatnonzero(np.isfinite(self.drift).any((1, 2)))
-        rows = rows[np.unique(np.linspace(0, len(rows) - 1, min(len(rows), 6)).round().astype(int))]
+        rows = rows[evenly(len(rows), 6)]
         for row, colour in zip(rows, colormaps["viridis"](np.linspace(0, 0.85, len(rows)))):
             label = self.law.clock.name(self.times[row])
             ax.plot(self.probes[order, 0], self.drift[row, order, 0], ".-", color=colour, linewidth=1.1, label=label)
@@ -163,11 +150,6 @@ class Conditioned:
             f"<{type(self).__name__}: log-evidence {self.log_evidence:.8g}, error estimate {self.error_estimate:.2g}, "
             f"{self.unknowns} unknowns\n {self.law!r}>"
         )
-
-
-def whole(space: Space, values: np.ndarray) -> Any:
-    """A function as the user gets it: a `dolfinx.fem.Function`, or on a chain an array. Collective."""
-    return np.concatenate(space.comm.allgather(values)) if space.states else space.function(values)
 
 
 def logarithm(values: np.ndarray, scale: float) -> np.ndarray:

@@ -10,9 +10,9 @@ from zakai.descriptions.field import AXES
 from zakai.descriptions.solver import Solver
 from zakai.methods.conditioning.feasibility import feasible, require_off_walls
 from zakai.methods.conditioning.futures import Futures
-from zakai.methods.conditioning.probes import around
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths.stops import Stops
+from zakai.methods.probes import around
 from zakai.operators.layout import MeshLayout
 from zakai.operators.meshing.grading import graded
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.descriptions.field import AXES
 from zakai.descriptions.tables.clock import Clock
 from zakai.errors import InputError, suggest
+from zakai.methods.output.report import evenly
+from zakai.methods.output.saved import OnSpace
+from zakai.methods.probes import probe_columns
 
 if TYPE_CHECKING:
     from zakai.methods.output.report import Report
@@ -22,7 +23,7 @@ MOST_FIELDS = 20  # times written for ParaView, unless their number is asked for
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Dual:
+class Dual(OnSpace):
     """The dual problem's costs, and its solution at `times` along the path `z`. It is the same on every rank.
 
     `cost` is J from the control objective, `expected_variance` is E Var(F | Z) from the filter, and `linear_cost` is
@@ -38,6 +39,8 @@ class Dual:
 
     `standard_errors` go by the same names. `gaps` are the errors of S and of P/2, the latter in total variation.
     """
+
+    FIGURES = ("gaps", "samples", *OnSpace.FIGURES)
 
     cost: float
     expected_variance: float
@@ -95,9 +98,9 @@ class Dual:
         rows = self.space.probes(self.probes)
         values = {name: (rows @ field.T).T for name, field in self.fields().items()}
         values["state_standard_error"] = self.standard_errors["probed"]
-        places = dict(zip(AXES, np.tile(self.probes, (len(self.times), 1)).T))
-        times = self.clock.stamps(np.repeat(self.times, len(self.probes)))
-        return {"t": times, **places, **{name: value.ravel() for name, value in values.items()}}
+        return probe_columns(self.clock.stamps(self.times), self.probes) | {
+            name: value.ravel() for name, value in values.items()
+        }
 
     def function(self, name: str = "state", row: int = 0) -> Any:
         """One of the `fields` at `times[row]`, as a `dolfinx.fem.Function` that is whole on each rank."""
@@ -119,18 +122,7 @@ class Dual:
                 "state_at_start": values["probed"][0].tolist(),
             }
 
-        found = figures(vars(self)) | {
-            "standard_errors": figures(self.standard_errors),
-            "unknowns": int(self.space.size),
-        }
-        return found | {name: getattr(self, name) for name in ("gaps", "samples", "error_estimate", "ranks", "seconds")}
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the folder that the command would, for `zakai.load`. Collective."""
-        from zakai.methods.output.report import Report
-
-        with Report(folder) as report:
-            self.write(report)
+        return figures(vars(self)) | {"standard_errors": figures(self.standard_errors)} | super().summary()
 
     def write(self, report: Report, fields: int = MOST_FIELDS) -> None:
         """Add the tables, the fields at up to `fields` times, the picture and the figures to a report. Collective."""
@@ -143,12 +135,12 @@ class Dual:
         if self.kalman is not None:
             report.table("kalman", {"t": self.clock.stamps(self.times), **_channels("state", self.kalman)})
         if fields and not self.space.states:
-            rows = np.unique(np.linspace(0, len(self.times) - 1, min(fields, len(self.times))).round().astype(int))
+            rows = evenly(len(self.times), fields)
             values = self.fields(rows)
             sketch = self.space.sketch(np.stack(list(values.values()), 1).reshape(-1, self.space.size))
             report.fields("dual", self.times[rows], sketch, values)
         report.picture("dual", lambda: figure(self))
-        report.summary |= self.summary()
+        super().write(report)
 
     def __repr__(self) -> str:
         costs = ", ".join(f"{n.replace('_', ' ')} {getattr(self, n):.5g}" for n in COSTS if n in self.standard_errors)

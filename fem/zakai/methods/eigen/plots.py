@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.descriptions.model import Diffusion
-from zakai.methods.conditioning.probes import steer
 from zakai.methods.pictures import maps, plots
+from zakai.methods.probes import steer
 from zakai.operators.grid import Grid
 from zakai.operators.space import Sketch, constants
 

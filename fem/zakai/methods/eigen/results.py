@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from zakai.descriptions.field import AXES
 from zakai.descriptions.model import Chain, Model
 from zakai.errors import InputError
 from zakai.methods.conditioning.driven import tilted
-from zakai.methods.conditioning.results import whole
+from zakai.methods.output.saved import OnSpace
 from zakai.operators.space import constants
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from zakai.methods.paths import Paths
 
 
-class Eigenpairs:
+class Eigenpairs(OnSpace):
     """The leading `eigenvalues` of −𝒜, their real parts `rates`, and the process conditioned to survive for ever.
 
     `quasi_stationary` is the law of a long survivor, under which ψ₁ has mean 1, and `conditioned` is the conditioned
@@ -37,14 +36,14 @@ class Eigenpairs:
         self.quasi_stationary, self.conditioned = solution.quasi_stationary, solution.conditioned
         self.probes, self.psi, self.drift = solution.probes, solution.psi, solution.drift
         self.part_rates, self.part = solution.part_rates, solution.home
-        self.unknowns, self.ranks = int(self.space.size), solution.layout.comm.size
+        self.ranks = solution.layout.comm.size
 
     def function(self, index: int = 0, imaginary: bool = False) -> Any:
         """An eigenfunction's real or imaginary part: a `dolfinx.fem.Function`, or on a chain an array. Collective."""
         if not 0 <= index < len(self.rates):
             raise InputError(f"index: expected 0 to {len(self.rates) - 1}, got {index!r}; raise `count`")
         values = self.solution.right[index]
-        return whole(self.space, values.imag if imaginary else values.real)
+        return self._whole(values.imag if imaginary else values.real)
 
     def conditioned_rates(self) -> sparse.csr_array:
         """A chain's rates A_ij ψ_j/ψ_i once it is conditioned to survive. Collective."""
@@ -78,17 +77,9 @@ class Eigenpairs:
             found[name] = {"mean": law.mean[0].tolist(), "sd": law.sd[0].tolist()}
         if len(self.part_rates) > 1:
             found["parts"] = {"rates": self.part_rates.tolist(), "chosen": self.part, "account": self._account()}
-        return found | {name: getattr(self, name) for name in ("error_estimate", "unknowns", "ranks", "seconds")}
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the folder that the command would. Collective."""
-        from zakai.methods.output.report import Report
-
-        with Report(folder) as report:
-            self.write(report)
+        return found | super().summary()
 
     def write(self, report: Report) -> None:
-        """Add the tables, fields, picture and figures to a report. Collective."""
         from zakai.methods.eigen.plots import Portrait
 
         portrait = Portrait(self.solution)
@@ -99,7 +90,7 @@ class Eigenpairs:
         else:
             report.fields("eigen", [0.0], portrait.sketch, portrait.labels)
         report.picture("eigen", portrait.figure)
-        report.summary |= self.summary()
+        super().write(report)
 
     def _account(self) -> str:
         least = self.part_rates[self.part]

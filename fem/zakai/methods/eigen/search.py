@@ -18,9 +18,9 @@ from zakai.descriptions.field import Field, whole_number
 from zakai.descriptions.model import Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning.probes import as_probes, clear_of, open_sides
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
+from zakai.methods.probes import as_probes, clear_of, open_sides
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 from zakai.operators.meshing.grading import graded
 

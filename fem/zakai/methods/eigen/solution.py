@@ -11,7 +11,7 @@ from zakai.descriptions.field import Field
 from zakai.descriptions.model import Chain, Diffusion, Model
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
-from zakai.methods.conditioning.probes import Gauge, drift_errors, steer
+from zakai.methods.probes import Gauge, drift_errors, steer
 from zakai.methods.results import Law
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid

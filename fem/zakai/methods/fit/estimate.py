@@ -15,7 +15,11 @@ from zakai.errors import InputError, suggest
 from zakai.methods.filtering import smooth
 from zakai.methods.fit.chart import read_bounds
 from zakai.methods.fit.likelihood import Data, Likelihood
+from zakai.methods.fit.plots import SIZE, diagnostics_figure
 from zakai.methods.fit.search import Search
+from zakai.methods.output.report import Report
+from zakai.methods.output.saved import Saved
+from zakai.methods.pictures import plots
 from zakai.methods.results import Posterior
 
 
@@ -62,18 +66,21 @@ def fit(
         evaluations=likelihood.evaluations,
         error_estimate=max(series.error for series in likelihood.series),
         unknowns=max(series.unknowns for series in likelihood.series),
+        ranks=likelihood.comm.size,
         seconds=time.perf_counter() - began,
         likelihood=likelihood,
     )
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(Saved):
     """The fitted `model`, the `values` of its free parameters, and their `covariance` from the observed information.
 
     `notes` says why a parameter has NaN there: it is at a bound, or not identified. `distance` is the length of the
     next Newton step, in standard errors. `diagnostics` holds a table like a `Posterior`'s for each series, by its key.
     """
+
+    FIGURES = ("aic", "converged", "distance", "evaluations", *Saved.FIGURES)
 
     model: Model
     values: dict[str, float]
@@ -86,6 +93,7 @@ class Fit:
     evaluations: int
     error_estimate: float
     unknowns: int
+    ranks: int
     seconds: float
     likelihood: Likelihood
 
@@ -119,8 +127,13 @@ class Fit:
             for name, value in self.values.items()
         }
         correlations = {name: dict(zip(self.values, row)) for name, row in zip(self.values, self.correlation.tolist())}
-        figures = {name: getattr(self, name) for name in ("aic", "converged", "distance", "evaluations")}
-        return {"parameters": parameters, "correlations": correlations, "log_evidence": self.log_likelihood, **figures}
+        found = {"parameters": parameters, "correlations": correlations, "log_evidence": self.log_likelihood}
+        return found | super().summary()
+
+    def write(self, report: Report) -> None:
+        """Add fit.png and the estimates to a report; the laws are those of `smooth`. Collective."""
+        report.picture("fit", lambda: self.plot(plots.figure(*SIZE)))
+        super().write(report)
 
     def to_pandas(self) -> Any:
         """A row for each parameter: its value, standard error and note."""
@@ -130,8 +143,6 @@ class Fit:
 
     def plot(self, figure: Any = None) -> Any:
         """Draw the diagnostics on a Matplotlib figure, by default a new one of pyplot's, and return it."""
-        from zakai.methods.fit.plots import SIZE, diagnostics_figure
-
         if figure is None:
             from matplotlib import pyplot
 

@@ -10,7 +10,7 @@ import numpy as np
 from zakai.errors import InputError
 from zakai.methods.observability import plots
 from zakai.methods.observability.steering import Steering, steer
-from zakai.methods.output.saved import Saved
+from zakai.methods.output.saved import OnSpace
 
 if TYPE_CHECKING:
     from zakai.methods.observability.subspaces import Subspaces
@@ -24,7 +24,7 @@ LISTED = 300  # states up to which the summary holds the gramian
 
 
 @dataclass(frozen=True, eq=False)
-class Observability(Saved):
+class Observability(OnSpace):
     """The gramian's leading `eigenvalues`, and its `modes` as rows on this rank's nodes of `space`.
 
     The modes are orthonormal under the density `weight`, which is the prior; mode·weight is the change to the prior

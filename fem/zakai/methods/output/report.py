@@ -22,7 +22,7 @@ from zakai.parallel import on_root
 if TYPE_CHECKING:
     from zakai.descriptions.observations import Observations
     from zakai.methods.paths import Paths
-    from zakai.methods.results import Law, Posterior
+    from zakai.methods.results import Law
     from zakai.operators.space import Sketch, Space
 
 FIELD_BYTES = 16e6  # of one series of fields, unless their number is asked for
@@ -102,30 +102,13 @@ class Report:
             assert law.space is not None
             most = self._fields or int(FIELD_BYTES / (law.space.size * NODE_BYTES[law.mean.shape[1]]))
             shown = rows.index(law.shown)
-            picks = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int) if most > 1 else [shown]
+            picks = evenly(len(rows), most) if most > 1 else [shown]
             picks[np.argmin(abs(np.array(picks) - shown))] = shown
             rows = [rows[i] for i in picks]
             sketch = law.sketch(rows)
             self.fields(name, law.times[rows], sketch, ["density"])
         if picture:
             self.picture(name, lambda: plots.law_figure(law, name, sketch, rows, observations))
-
-    def posterior(self, posterior: Posterior, observations: Observations | None = None) -> None:
-        """The filter, any smoother, the diagnostics and the summary's figures."""
-        self.law("filter", posterior.filter, observations, picture=posterior.smoother is None)
-        if posterior.smoother is not None:
-            self.law("smooth", posterior.smoother, observations)
-        if posterior.diagnostics:
-            times = posterior.diagnostics["t"]
-            stamps = self.clock.stamps(times) if times.dtype.kind == "f" else times
-            self.table("diagnostics", posterior.diagnostics | {"t": stamps})
-        if posterior.probes:
-            self.table("probes", posterior.probes)
-        if posterior.paths:
-            self.paths(posterior.paths, posterior.law.space)
-        if posterior.track:
-            posterior.track.write(self)
-        self.summary |= posterior.summary()
 
     def paths(self, paths: Paths, space: Space | None) -> None:
         """paths.csv, and a picture of some of them within the walls of a space."""
@@ -166,6 +149,11 @@ class Report:
             ElementTree.SubElement(series, "DataSet", timestep=repr(float(time)), file=name)
         ElementTree.indent(index)
         ElementTree.ElementTree(index).write(path, "utf-8", xml_declaration=True)
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    """Up to `most` of so many rows, evenly spread from the first to the last."""
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int)
 
 
 def _write_table(path: Path, columns: Mapping[str, Any], zoned: bool) -> None:

@@ -75,13 +75,7 @@ class Paths:
         """Draw some paths on a Matplotlib axis, and return it: in the plane, or one `axis` against time."""
         from zakai.methods.pictures import plots
 
-        names = list(AXES[: self.states.shape[2]])
-        if axis not in (None, *names):
-            raise InputError(f"axis: expected one of {', '.join(names)}, got {axis!r}")
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.gca()
+        ax, names = plots.axes_for(ax, axis, self.states.shape[2])
         most = max(min(most, 20_000 // len(self.times)), 1)
         states = self._broken(self.states[:most].astype(float))
         for index, path in enumerate(states):

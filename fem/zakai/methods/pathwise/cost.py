@@ -17,9 +17,9 @@ from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.conditioning.driven import Driven, balanced, driven
-from zakai.methods.conditioning.probes import values_at
 from zakai.methods.moments import Moments, difference
 from zakai.methods.pathwise.fields import start_of
+from zakai.methods.probes import values_at
 from zakai.methods.results import Law
 from zakai.operators.space import Space
 from zakai.parallel import total

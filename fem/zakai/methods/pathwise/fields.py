@@ -20,10 +20,11 @@ from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
-from zakai.methods.conditioning.probes import as_probes, values_at
-from zakai.methods.conditioning.results import Conditioned, logarithm, whole
+from zakai.methods.conditioning.results import Conditioned, logarithm
 from zakai.methods.conditioning.transform import TIMES, Transform, transform
+from zakai.methods.output.report import evenly
 from zakai.methods.pathwise.pair import Pair
+from zakai.methods.probes import as_probes, values_at
 from zakai.parallel import joined
 from zakai.sweeps.control import Converged
 from zakai.sweeps.problem import Problem
@@ -50,7 +51,7 @@ def pathwise(
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
     start, data = start_of(model, observations), observations.times
     times = np.unique(observations.clock.numbers(times))
-    times = times if len(times) else np.unique(data[np.linspace(0, len(data) - 1, TIMES).round().astype(int)])
+    times = times if len(times) else np.unique(data[evenly(len(data), TIMES)])
     problem = Problem(model, observations, np.append(times, start))
     found = transform(problem, solver, as_probes(model, probes), times, fields, Pair)
     return Pathwise(found, solver, time.perf_counter() - began)
@@ -71,6 +72,7 @@ class Pathwise(Conditioned):
     """
 
     NAME = "smooth"
+    FIGURES = (*Conditioned.FIGURES, "cost")
 
     def __init__(self, found: Converged[Transform], solver: Solver, seconds: float) -> None:
         super().__init__(found, solver, seconds)
@@ -84,15 +86,12 @@ class Pathwise(Conditioned):
     def fields(self, time: Any) -> tuple[Any, Any]:
         """μ and λ at a kept time, as `h` gives its field. They are −inf where p or q is not positive. Collective."""
         mu, lam = self._logs(self._row(time, self._past_fields))
-        return whole(self.space, mu), whole(self.space, lam)
+        return self._whole(mu), self._whole(lam)
 
     def _logs(self, row: int) -> np.ndarray:
         """μ and λ at this rank's nodes."""
         tilt = self.space.sample(lambda x: self._tilt(x, row))
         return np.array([logarithm(*self._past_fields[row]) - tilt, logarithm(*self._fields[row]) + tilt])
-
-    def summary(self) -> dict[str, Any]:
-        return super().summary() | {"cost": self.cost}
 
     def write(self, report: Report) -> None:
         super().write(report)

@@ -9,7 +9,7 @@ import numpy as np
 
 from zakai.descriptions.model import Point
 from zakai.methods.conditioning.futures import LOOKS, Futures, Scaled, depth, peaked
-from zakai.methods.conditioning.probes import values_at
+from zakai.methods.probes import values_at
 from zakai.parallel import total
 from zakai.sweeps.block import Block
 from zakai.sweeps.sweep import Sweep

@@ -10,6 +10,7 @@ import numpy as np
 
 from zakai.descriptions.field import AXES
 from zakai.descriptions.observations import Observations, Samples
+from zakai.errors import InputError
 from zakai.methods.pictures import maps
 
 if TYPE_CHECKING:
@@ -57,6 +58,23 @@ def figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=150)
+
+
+def current(ax: Any) -> Any:
+    """A user's Matplotlib axis, or else pyplot's current one."""
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.gca()
+
+
+def axes_for(ax: Any, axis: str | None, dimension: int) -> tuple[Any, list[str]]:
+    """The `current` Matplotlib axis and the names of the state's axes, which must include any chosen `axis`."""
+    names = list(AXES[:dimension])
+    if axis not in (None, *names):
+        raise InputError(f"axis: expected one of {', '.join(names)}, got {axis!r}")
+    return current(ax), names
 
 
 def stack(page: Any, count: int, left: float, right: float, bottom: float, top: float) -> list[Any]:

@@ -14,6 +14,7 @@ from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
+from zakai.methods.output.report import evenly
 from zakai.methods.stability.classes import classes
 from zakai.methods.stability.results import Poincare
 from zakai.methods.stability.sensor import is_steady
@@ -62,8 +63,7 @@ def poincare(
     if invariant and not is_steady(problem):
         raise InputError("times: a model that changes with t has no invariant law; give times or observations")
     if not len(wanted):
-        picks = np.linspace(0, len(problem.reported) - 1, TIMES[bool(model.states)])
-        wanted = problem.reported[np.unique(picks.round().astype(int))]
+        wanted = problem.reported[evenly(len(problem.reported), TIMES[bool(model.states)])]
     tails: list[float] = []
 
     def solve(sweep: Sweep) -> _Run:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.descriptions.tables.clock import Clock
-from zakai.methods.output.saved import Saved
+from zakai.methods.output.saved import OnSpace
 from zakai.methods.stability import plots
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Poincare(Saved):
+class Poincare(OnSpace):
     """The Poincaré constants `rates` of the laws at `times`; an invariant law's time is infinite.
 
     Each law has a row of `densities` on this rank's nodes of `space`, and of the `functions` that attain its constant.
@@ -64,7 +64,7 @@ class Poincare(Saved):
 
 
 @dataclass(frozen=True, eq=False)
-class Stability(Saved):
+class Stability(OnSpace):
     """Expectations under the right prior at each of `times`, by name in `values`, with their `standard_errors`.
 
     A divergence that starts infinite may be NaN later on. `rates` holds, for those that decay, the rate fitted to the

@@ -15,6 +15,7 @@ from shapely.affinity import translate
 
 from zakai.descriptions.field import numbers
 from zakai.errors import InputError
+from zakai.methods.pictures import plots
 from zakai.methods.tracking.regions import Regions
 from zakai.operators.particles.routes import route
 from zakai.parallel import on_root
@@ -101,10 +102,7 @@ class Track:
         """Draw the map on a Matplotlib axis, by default pyplot's current one, and return it. Collective."""
         from zakai.methods.tracking import chart
 
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.gca()
+        ax = plots.current(ax)
         if self._sketch is not None:
             chart.draw(ax, self, self._ranges)
         return ax

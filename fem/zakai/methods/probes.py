@@ -28,6 +28,11 @@ def as_probes(model: Model, probes: Any) -> np.ndarray:
     return points.reshape(-1, model.dimension)
 
 
+def probe_columns(stamps: np.ndarray, probes: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns t, x ... of a table that goes time by time, with the probes (m, d) in their order."""
+    return {"t": np.repeat(stamps, len(probes)), **dict(zip(AXES, np.tile(probes.T, len(stamps))))}
+
+
 def open_sides(model: Diffusion) -> np.ndarray:
     """Which sides (d, 2) of a box are open."""
     names = [[f"{axis}_{side}" for side in ("min", "max")] for axis in AXES[: model.dimension]]
