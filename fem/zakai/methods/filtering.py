@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.field import Field
+from zakai.descriptions.field import Field, named_fields
 from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.methods.diagnostics import Diagnostics
 from zakai.methods.extras import Extras
@@ -122,7 +122,9 @@ def laws(
     for part in found.parts:
         for whole, piece in zip(found.answer.moments, part.moments):
             whole.splice(piece)
-        shares[whole.rows(piece)] = piece.sweep.row_evidence
+        # A path's stretch begins on a row whose evidence came before it.
+        own = (piece.sweep.problem.reported > piece.sweep.problem.start) | (piece.sweep.problem.start == problem.start)
+        shares[whole.rows(piece)][own] = piece.sweep.row_evidence[own]
     if found.parts:
         found.sweep.log_evidence += (shares - found.sweep.row_evidence).sum()
     return found
@@ -138,8 +140,9 @@ def _posterior(
     smoothing: bool,
     *requests: Any,
 ) -> Posterior:
-    began, observations = time.perf_counter(), observations or Samples()
-    wanted = {name: Field(source, f"expectations: {name}") for name, source in (expectations or {}).items()}
+    began, observations = time.perf_counter(), Samples() if observations is None else observations
+    require_kinds(model, observations)
+    wanted = named_fields(expectations, "expectations")
     problem = Problem(model, observations, observations.clock.numbers(times), probed=list(wanted.values()))
     extras = Extras(problem, *requests)
     found = laws(

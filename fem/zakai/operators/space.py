@@ -37,7 +37,7 @@ class Sketch:
     axes: tuple[np.ndarray, ...] | None = None
 
 
-class Unseen(Exception):
+class Unseen(InputError):
     """A density vanishes at every quadrature point, though it may not between them."""
 
 
@@ -105,7 +105,11 @@ class Space(ABC):
         weights = self.load(density)
         mass = total(self.comm, weights.sum())
         if not mass > 1e-300:
-            raise Unseen(law)
+            if self.states:
+                raise Unseen(f"{law.label}: it is 0 on every state; give some state a weight")
+            raise Unseen(
+                f"{law.label}: it is 0 all over the domain, as far as can be seen; check the formula, or give a point"
+            )
         return weights / mass
 
     def evaluate(self, functions: np.ndarray, points: np.ndarray, axis: int | None = None) -> np.ndarray:

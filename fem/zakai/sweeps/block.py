@@ -21,6 +21,7 @@ class Block:
     totals: np.ndarray
     future: np.ndarray | None = None
     log_future: np.ndarray | None = None
+    free: int | None = None  # the first row whose future is 1, which beside absorbing walls holds only weakly
 
     @cached_property
     def law(self) -> np.ndarray:
@@ -34,4 +35,6 @@ class Block:
     def density(self, space: Space, rows: np.ndarray) -> np.ndarray:
         """The density of some rows of `law`. Collective."""
         density = space.density(self.ahead[rows]) * self.weight[rows] / self.totals[rows, None]
-        return density if self.future is None else density * self.future[rows]
+        if self.future is None:
+            return density
+        return density * np.where(self.free is not None and rows[:, None] >= self.free, 1, self.future[rows])

@@ -120,7 +120,7 @@ class Control[T](Refinement):
             sweep, answer = self._run(self.resolution, final=True, watch=True)
             check, finer = self._run(self.resolution.finer(), final=False)
         except Unseen as unseen:
-            raise InputError(f"{unseen.args[0].label}: it is 0 all over these cells; check it, or add cells") from None
+            raise InputError(f"{unseen}, or more cells") from None
         assert sweep.monitor
         for when in (run.timeline.name(run.trouble) for run in (sweep, check) if run.trouble is not None):
             raise Refusal(f"the law breaks down at {when} at this resolution; add cells, or give only a tolerance")
@@ -138,7 +138,7 @@ class Control[T](Refinement):
             search.round(self, linked=earlier is not None and self._cut)
             rough, coarse = self._run(self.resolution, final=False, watch=True)
             self.resolution = self.resolution.informed(rough, doubt=True)
-            if self.mend(rough, (8 if long else 2.5) * 1.5**self.waited, lenient=long):
+            if self.mend(rough, (8 if long else 2.5) * 1.5**self.waited):
                 self.waited += 1
                 continue
             self.resolution = self.resolution.informed(rough)
@@ -232,8 +232,7 @@ class Control[T](Refinement):
         if final and self.stretches:
             assert sweep.monitor
             sweep.marks, sweep.monitor.cells = excerpts.marks(sweep), False
-        elif self.stretches and self.best == np.inf and not len(self.focus):
-            sweep.pardons = len(sweep.timeline) // 100
+        sweep.lenient = bool(self.stretches) and not final and self.best == np.inf and not len(self.focus)
         if self.ends:
             self.ends.give(sweep)
         answer = self._guard(lambda: self.solve(sweep), resolution)
@@ -246,14 +245,10 @@ class Control[T](Refinement):
         while True:
             try:
                 return self._guard(lambda: resolution.sweep(self.problem, self.solver, final), resolution)  # noqa: B023
-            except Unseen as unseen:
-                if is_fixed(self.problem, self.solver):
+            except Unseen:
+                fixed = is_fixed(self.problem, self.solver) or self.problem.model.states
+                if fixed or resolution.layout.unknowns(resolution.degree) > 1e5:
                     raise
-                if self.problem.model.states or resolution.layout.unknowns(resolution.degree) > 1e5:
-                    raise InputError(
-                        f"{unseen.args[0].label}: it is 0 all over the domain, as far as can be seen; check the "
-                        "formula, or give a point"
-                    ) from None
                 self.resolution = resolution = replace(resolution, layout=resolution.layout.halved())
 
     def _guard[R](self, job: Callable[[], R], resolution: Resolution) -> R:
@@ -263,7 +258,7 @@ class Control[T](Refinement):
                 return job()
         except InputError as error:
             layout, model = resolution.layout, self.problem.model
-            if not isinstance(layout, BoxLayout) or not isinstance(model, Diffusion):
+            if isinstance(error, Unseen) or not isinstance(layout, BoxLayout) or not isinstance(model, Diffusion):
                 raise
             if all(
                 low <= edges[0] and edges[-1] <= high for edges, (low, high) in zip(layout.edges, model.domain.bounds)

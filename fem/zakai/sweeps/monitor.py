@@ -102,7 +102,9 @@ class Monitor:
                     reached = aheads[axis][:, end] * (np.arange(len(law)) + block.events.start >= self.timeline.moved)
                     self.lost[axis, side] += np.nansum(reached)
                     self.losses[block.events.start : block.events.stop] += reached
-                    near, beside[side] = np.maximum(near, abs(reached)), beside[side] + 2 * abs(reached) * mass
+                    # Ripples too drain into a side over a long gap, but they leave no mass on their way.
+                    coming = aheads[axis][:, line.dofs[end]].sum(1) - aheads[axis][:, end] + reached * (reached > 0.02)
+                    near, beside[side] = np.maximum(near, abs(reached)), np.fmax(beside[side] / mass, coming) * mass
                 spill = near * np.clip(((x[end] - mean) / sd) ** 2, 4, 25)
                 self.spill[axis, side] = np.fmax.reduce(spill, initial=self.spill[axis, side])
                 np.fmax(spills, spill, out=spills)

@@ -10,6 +10,7 @@ import numpy as np
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
 from zakai.operators.layout import BoxLayout, MeshLayout
+from zakai.sweeps.explosion import require_finite_paths
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.resolution import Resolution, best_degree
 from zakai.sweeps.sweep import Sweep
@@ -29,23 +30,21 @@ class Refinement:
         self.smooth, self.spill = 0.5 * solver.tolerance**0.5, 0.4 * solver.tolerance
         self.focus, self.cause, self.best = np.zeros(0), "", np.inf
 
-    def mend(self, sweep: Sweep, slack: float, pilot: bool = False, lenient: bool = False) -> bool:
-        """Adapt to a watched run that is plainly too coarse; False if it is not.
-
-        A `pilot` has seen only the start of the series. To be `lenient` is to pass over faults of a few events.
-        """
+    def mend(self, sweep: Sweep, slack: float, pilot: bool = False) -> bool:
+        """Adapt to a watched run that is plainly too coarse; False if it is not. A `pilot` has seen only the start."""
         monitor, timeline, resolution, margin = sweep.monitor, sweep.timeline, self.resolution, 0.6 if pilot else 1
         assert monitor
         excess, room = monitor.roughness / (margin * self.smooth), self._room(monitor, margin**4)
         trouble = sweep.trouble
-        room *= not (lenient and monitor.spills.mean() < self.spill)
+        room *= not (sweep.lenient and monitor.spills.mean() < self.spill)  # a few spills are left to excerpts
         broken = "" if trouble is None else f", broken at {timeline.name(trouble)}"
         figures = sweep.space.size, monitor.roughness.max(), self.smooth, monitor.spill.max()
         log.info("%d unknowns: roughness %.2g for %.2g, spill %.2g%s", *figures, broken)
         if trouble is None and excess.max() <= slack and not room.any():
             return False
         self.cause = f"the law is too sharp at {timeline.name(monitor.worst)}"
-        if room.any():
+        if room.any() and isinstance(resolution.layout, BoxLayout):
+            require_finite_paths(sweep, resolution.layout, room > 0)
             self.cause = "the law keeps reaching an open side of the box"
         if trouble is not None:
             self.cause = f"the data at {timeline.name(trouble)} are impossible, or too far in the model's tail"
@@ -57,7 +56,9 @@ class Refinement:
             if not sweep.space.alive.all() and excess.max() <= slack:  # all may have been absorbed in one step
                 gap = timeline.gap[trouble] and max(timeline.gap[trouble], timeline.gap.max() / 4)
                 resolution = replace(resolution, step=min(resolution.step, gap / 4 or np.inf))
-            if monitor.blind or excess.max() <= slack:
+            if not monitor.blind and sweep.space.size > 10_000 and isinstance(resolution.layout, MeshLayout):
+                excess *= max(100 / max(excess.max(), 1e-300), 1)  # a large mesh cannot be halved everywhere
+            elif monitor.blind or excess.max() <= slack:
                 self.adopt(replace(resolution, layout=resolution.layout.halved(), depth=resolution.depth + 2), room)
                 return True
         resolution = self._refined(resolution, excess, monitor, room)

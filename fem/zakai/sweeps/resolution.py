@@ -191,8 +191,8 @@ def _around_prior(problem: Problem, layout: BoxLayout, tolerance: float, fixed: 
     beyond = ((x < bounds[:, :1] - 50 * width) | (x > bounds[:, 1:] + 50 * width)).any(0)
     if far[beyond].max() > 1e-4 * peak:
         raise InputError(
-            f"prior: {str(prior)[:80]} does not decay beyond the box, whose sides are open; give a prior that does, "
-            'or set boundary = "reflecting"'
+            f"{prior.label}: {str(prior)[:80]} does not decay beyond the box, whose sides are open; "
+            'give a prior that does, or set boundary = "reflecting"'
         )
     x, near = scan(3)
     held = x[:, near > 0.01 * tolerance * max(peak, near.max())]

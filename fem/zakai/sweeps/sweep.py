@@ -41,7 +41,7 @@ class Sweep:
     where to refine. `final` marks the run whose results are reported. `vectors` holds each sweep's latest.
     """
 
-    SAVED: tuple[str, ...] = ("totals", "shifts", "trouble", "pardons", "log_evidence", "_stride", "_places")
+    SAVED: tuple[str, ...] = ("totals", "shifts", "trouble", "log_evidence", "_stride", "_places")
     NODAL: tuple[str, ...] = ("vectors", "_starts", "_rescued", "marked")
 
     def __init__(
@@ -71,7 +71,7 @@ class Sweep:
         self.marks = np.zeros(0, int)  # events after which the filter and the future are kept, in `marked`
         self.marked: dict[int, np.ndarray] = {}
         self.trouble: int | None = None
-        self.pardons = 0  # failures to pass over, in a run that only shows where another needs checking
+        self.lenient = False  # a run that only shows where another needs checking may pass over its failures
         self.log_evidence, self.doubt = np.nan, 0.0
         share = space.size / space.comm.size
         rows = int(max(BLOCK / share, min(8 * BLOCK / share, 64), 1))
@@ -126,6 +126,7 @@ class Sweep:
         for index, events in enumerate(self._progress(self.blocks[::-1][done:], "backward"), done):
             block = self._block(len(self.blocks) - 1 - index)
             block.future, totals = np.empty_like(block.weight), np.ones(len(events))
+            block.free = timeline.last - events.start if self.closing is self.one else None
             if events.start > timeline.last:
                 block.future[:], block.log_future = self.one, np.zeros(len(events))
             else:
@@ -321,6 +322,5 @@ class Sweep:
 
     def fail(self, event: int) -> None:
         """Note that the result is worthless from this event on."""
-        self.pardons -= 1
-        if self.trouble is None and self.pardons < 0:
+        if self.trouble is None and not self.lenient:
             self.trouble = event
