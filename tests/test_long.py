@@ -1,0 +1,90 @@
+"""Long series: brakes in empty corners, the compiled kernel, and stretches solved on their own."""
+
+import logging
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from ranks import on_ranks
+from scipy.sparse.linalg import expm_multiply
+
+import zakai
+from zakai.operators.grid import Grid
+from zakai.operators.propagator import Propagator
+from zakai.operators.series import coefficients
+from zakai.sweeps.problem import Problem
+from zakai.sweeps.resolution import first_resolution
+
+ROTOR = zakai.Linear(
+    [[-0.8, 1.3], [-0.6, -1.1]], [[0.9, 0], [0.2, 0.7]], [[1, 0.3]], 0.6, [0.2, 0], [0.4, 0.3], start=0
+)
+BOX = [[-4.5, 4.5], [-3.5, 3.5]]
+
+
+def miss(law, exact):
+    return (np.maximum(abs(law.mean - exact.mean), abs(law.sd - exact.sd)) / exact.sd).max(1)
+
+
+def excursion(kind, count=500):
+    """Ordinary data, but for a few rows that drag the law to the side of the box."""
+    times = 0.1 * np.arange(1, count + 1)
+    values = ROTOR.simulate(times, 3, kind)[1].values.copy()
+    bump = 5 * np.exp(-(((np.arange(count) - 330) / 9) ** 2))[:, None]
+    return (
+        ROTOR.samples(times, values + bump) if kind == "samples" else ROTOR.path(times, values + 0.1 * bump.cumsum(0))
+    )
+
+
+@pytest.mark.parametrize(("depth", "within"), [(10.0, 1e-5), (25.0, 1e-10)])
+def test_the_kernel_keeps_mass_and_transposes_in_either_precision(depth, within):
+    model, rng = ROTOR.model(BOX), np.random.default_rng(0)
+    grid = Grid([np.linspace(*ends, 7) for ends in BOX], 4, model.boundary, MPI.COMM_SELF)
+    propagator = Propagator(grid.generator(grid.coefficients(model, {"t": 0})), depth)
+    series, law, function = propagator.plan(0.05)[0], grid.law(model.prior, {}), rng.normal(size=grid.size)
+    assert (series.substeps, series.pole) == (1, 0)
+    ahead = propagator.kernel(True).sum(series, coefficients(series, 0.05), law)
+    pulled = propagator.kernel(False).sum(series, coefficients(series, 0.05), function)
+    assert abs(ahead - expm_multiply(0.05 * propagator.generator.matrix.rows.T, law)).sum() < 10 * within
+    assert ahead.sum() == pytest.approx(1, abs=1e-13)
+    assert ahead @ function == pytest.approx(law @ pulled, abs=1e-13)
+
+
+def test_brakes_shorten_the_series_and_leave_the_evidence():
+    spin = zakai.Linear(
+        [[-0.8, 3.3], [-2.6, -1.1]], [[0.6, 0], [0.1, 0.5]], [[1, 0.3]], 0.8, [0.2, 0], [0.2, 0.2], start=0
+    )
+    data = spin.simulate(0.05 * np.arange(1, 60), 1)[1]
+    problem, solver = Problem(spin.model(BOX), data), zakai.Solver(cells=[14, 12], degree=5)
+    sweep = replace(first_resolution(problem, solver), depth=10).sweep(problem, solver)
+    list(sweep.forward(keep=True))
+    braked = sweep.flow.propagator(40)[0].generator.spectrum.swirl
+    assert braked < 0.75 * sweep.flow.generator(0).spectrum.swirl
+    assert sweep.log_evidence == pytest.approx(spin.filter(data).log_evidence, abs=3e-4)
+    pairs = np.concatenate([np.log(block.law.sum(1)) + block.log_future for block in sweep.backward()][::-1])
+    assert np.ptp(pairs + np.cumsum(sweep.log_totals)) < 1e-10
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("samples", 4e-3), ("path", 1e-2)])
+def test_a_hard_stretch_is_solved_on_its_own(kind, tolerance, caplog):
+    data = excursion(kind)
+    with caplog.at_level(logging.INFO, "zakai"):
+        found = zakai.smooth(ROTOR.model(BOX), data, times=[33.05], tolerance=tolerance)
+    exact = ROTOR.smooth(data, times=[33.05])
+    assert re.match("[1-9].* stretches solved again", caplog.messages[-1])
+    for law, right in (found.filter, exact.filter), (found.smoother, exact.smoother):
+        assert miss(law, right).max() < tolerance
+        assert np.mean(miss(law, right) ** 2) ** 0.5 < tolerance / 5
+    assert found.log_evidence == pytest.approx(exact.log_evidence, abs=tolerance * 500**0.5)
+    if kind == "samples":
+        assert abs(found.diagnostics["residual_0"] - exact.diagnostics["residual_0"]).max() < 0.02
+
+
+def worst_row():
+    data = excursion("samples", 360)
+    return miss(zakai.filter(ROTOR.model(BOX), data, tolerance=1e-3).filter, ROTOR.filter(data).filter).max()
+
+
+def test_stretches_on_two_ranks():
+    assert np.max(on_ranks(2, worst_row)) < 1e-3
