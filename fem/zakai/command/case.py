@@ -140,6 +140,8 @@ class Case:
     def channels(self) -> list[str]:
         """The column of each entry of h."""
         keys, count = self.table("observations"), len(self.sensor.h)
+        if "log_likelihood" in keys:
+            return []
         names = keys.get("position", keys.get("columns", [f"value_{i}" for i in range(count)]))
         names = [names] if isinstance(names, str) else names
         if len(names) != count:

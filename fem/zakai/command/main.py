@@ -95,6 +95,9 @@ def _parse(first: bool) -> argparse.Namespace:
 def _digest(summary: dict[str, Any], out: Path) -> str:
     figures = {k: v for k, v in summary.items() if type(v) in (int, float) and k not in ("format", "seed")}
     lines = [f"{k.replace('_', ' ')}: {v:{'.3g' if k in ROUGH else '.10g'}}" for k, v in figures.items()]
+    for name in ("rates", "eigenvalues"):
+        if values := summary.get(name):
+            lines.insert(0, f"{name}: {', '.join(f'{v:.6g}' for v in values[:6])}{' ...' * (len(values) > 6)}")
     for name, found in summary.get("parameters", {}).items():
         spread = f"({found['note']})" if found["note"] else f"± {found['standard_error']:.3g}"
         lines.append(f"{name}: {found['value']:.6g} {spread}")

@@ -196,6 +196,18 @@ def _label(label: Any) -> str:
     return str(label).strip().casefold().removesuffix(".0")
 
 
+def by_name(entries: Any, label: str) -> Mapping[str, Any]:
+    """A mapping from names, which is empty for None; or an error that names it."""
+    if entries is not None and not (isinstance(entries, Mapping) and all(isinstance(name, str) for name in entries)):
+        raise InputError(f'{label}: expected entries by name, like {{"name": value}}; got {entries!r:.80}')
+    return entries or {}
+
+
+def named_fields(sources: Any, label: str) -> dict[str, Field]:
+    """A field for each entry of a mapping from names."""
+    return {name: Field(source, f"{label}: {name}") for name, source in by_name(sources, label).items()}
+
+
 def number(value: Any, label: str, positive: bool = False) -> float:
     """A finite number, or an error that names it."""
     if isinstance(value, bool) or not isinstance(value, Real) or _huge(value) or not math.isfinite(value):

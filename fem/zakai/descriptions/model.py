@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from zakai.descriptions.domain import Box, Domain
-from zakai.descriptions.field import AXES, Field, Values, number, numbers
+from zakai.descriptions.field import AXES, Field, Values, by_name, number, numbers
 from zakai.descriptions.sources import as_domain
 from zakai.errors import InputError, suggest
 
@@ -38,8 +38,13 @@ class Model:
     def __init__(self, prior: Any, start: float | None, parameters: Values | None, jumps: Sequence[float]) -> None:
         self.start = None if start is None else number(start, "start")
         self.jumps = numbers(jumps, "jumps").ravel()
-        self.parameters = _parameters(parameters or {})
+        self.parameters = _parameters(by_name(parameters, "parameters"))
         self.prior = self.law(prior, "prior")
+
+    def _describe(self, *parts: str) -> str:
+        named = [f"{name} = {value:g}" for name, value in self.parameters.items()]
+        fields = [f"{field.label} {field!r:.80}" for field in self.coefficients]
+        return f"<{', '.join([*parts, *fields, f'prior {self.prior!r:.80}', *named])}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
@@ -49,7 +54,7 @@ class Model:
     def law(self, source: Any, label: str) -> Field | Point:
         """A point of the state space, or a density up to a constant."""
         if not isinstance(source, Point):
-            density = Field(1.0 if source is None else source, label)
+            density = source if isinstance(source, Field) else Field(1.0 if source is None else source, label)
             density.require(self.parameters, self.dimension)
             return density
         at = numbers(source.at, f"{label}: point").ravel()
@@ -103,6 +108,9 @@ class Diffusion(Model):
         self.boundary = _boundary(self.domain, boundary)
         super().__init__(prior, start, parameters, jumps)
 
+    def __repr__(self) -> str:
+        return self._describe(f"Diffusion on a {type(self.domain).__name__} in {self.dimension}D")
+
     def drift_at(self, x: np.ndarray, values: Values) -> np.ndarray:
         """The drift at points x of shape (d, n), in the same shape. `values` holds `t` and the parameters."""
         drift = np.atleast_2d(self.drift.tensor(x, values))
@@ -139,6 +147,9 @@ class Chain(Model):
         self.coefficients = (Field(rates, "rates"),) if rates.dtype == object else ()
         self._rates = None if self.coefficients else _generator(sparse.csr_array(rates, dtype=float))
         super().__init__(prior, start, parameters, jumps)
+
+    def __repr__(self) -> str:
+        return self._describe(f"Chain of {self.states} states")
 
     def rates_at(self, values: Values) -> sparse.csr_array:
         """The rate matrix. `values` holds `t` and the parameters."""

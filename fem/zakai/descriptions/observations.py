@@ -33,6 +33,11 @@ class Observations:
         self.fields = [*self.h, *self.noise]
         self._hold(times, values, columns, time_unit)
 
+    def __repr__(self) -> str:
+        span = " to ".join(map(self.clock.name, self.times[[0, -1]])) if len(self.times) else ""
+        rows = f"{len(self.times)} rows, {span}" if span else "no rows"
+        return f"<{type(self).__name__}: {', '.join([rows, *(f'{f.label} {f!r:.80}' for f in self.fields)])}>"
+
     def _hold(self, times: Any, values: Any, columns: Mapping[str, Any] | None, unit: str | Clock | None) -> None:
         self.clock, times = Clock.read(times, unit)
         if times.ndim != 1:
@@ -216,6 +221,18 @@ class Path(Observations):
                 h, noise = field(x, values, model.states), self.scale(channel, model, x, values)
                 potential[part] += (self.slopes[rows[part], channel, None] - h / 2) * (h / noise**2)
         return potential
+
+
+def require_kinds(model: Any, *sensors: Any) -> None:
+    """Refuse what a method was given in the place of its model or of its observations."""
+    if not isinstance(model, Model):
+        raise InputError(f"model: expected a Diffusion or a Chain as the first argument, got {type(model).__name__}")
+    for sensor in sensors:
+        if not isinstance(sensor, Observations):
+            raise InputError(
+                f"observations: expected Samples or a Path, like Samples(times, values, h, noise); "
+                f"got {type(sensor).__name__}"
+            )
 
 
 def _entries(source: Any) -> list[Any]:

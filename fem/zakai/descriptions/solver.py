@@ -56,5 +56,6 @@ class Solver:
     @staticmethod
     def of(solver: "Solver | None", tolerance: float | None) -> "Solver":
         """The solver that a method's two arguments describe."""
-        solver = solver or Solver()
+        if not isinstance(solver := Solver() if solver is None else solver, Solver):
+            raise InputError(f"solver: expected a Solver, like Solver(cells=50); got {solver!r:.80}")
         return solver if tolerance is None else replace(solver, tolerance=tolerance)

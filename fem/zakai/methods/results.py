@@ -74,7 +74,9 @@ class Law:
         """The density at a time, by default the last that is kept, as a `dolfinx.fem.Function`. Collective."""
         weights = self.weights[self.kept_row(time)]
         assert self.space is not None
-        return self.space.function(self.space.density(weights))
+        function = self.space.function(self.space.density(weights))
+        function.name = "density"
+        return function
 
     def kept_row(self, time: Any = None) -> int:
         """The row of a time at which the density is kept, by default the last."""

@@ -11,8 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 from zakai.descriptions.field import Field, number, whole_number
-from zakai.descriptions.model import Chain, Diffusion, Model
-from zakai.descriptions.observations import Observations, Path, Samples
+from zakai.descriptions.model import Chain, Model
+from zakai.descriptions.observations import Observations, Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.operators.particles.scattered import at_places, integrate
@@ -124,12 +124,9 @@ def simulate_ensemble(
     return Ensemble(times, states, values, absorbed, sensor)
 
 
-def _checked(model: Model, sensor: Observations | None) -> Samples | Path:
+def _checked(model: Model, sensor: Observations | None) -> Observations:
     sensor = Samples() if sensor is None else sensor
-    if not isinstance(model, Chain | Diffusion) or not isinstance(sensor, Samples | Path):
-        raise InputError(
-            f"expected a model, and Samples or a Path; got {type(model).__name__}, {type(sensor).__name__}"
-        )
+    require_kinds(model, sensor)
     if len(sensor.times):
         raise InputError("sensor: it holds data already; give h and noise alone, without times or values")
     if "log_likelihood" in getattr(sensor, "extras", {}):

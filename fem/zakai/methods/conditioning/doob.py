@@ -9,6 +9,7 @@ import numpy as np
 
 from zakai.descriptions.field import Field, number, numbers
 from zakai.descriptions.model import Model, Point
+from zakai.descriptions.observations import require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.conditioning.results import Conditioned
@@ -41,6 +42,7 @@ def condition(
     by default 21 even ones, or 41 if paths are drawn, with H and the drift at the `probes`. `fields` caps the times
     at which all of H is kept. So many `paths` are drawn with the `seed`, at the start and at `times`.
     """
+    require_kinds(model)
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
     start, horizon = model.start or 0.0, number(horizon, "horizon")
     if horizon <= start:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, number, numbers, whole_number
+from zakai.descriptions.field import Field, named_fields, number, numbers, whole_number
 from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Path
+from zakai.descriptions.observations import Path, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.dual.controls import chosen
@@ -64,8 +64,9 @@ def dual(
     or a callable of t. Or `feedback` is a callable that takes `Filters` and gives U, of shape (rows, channels); or a
     formula for each channel in t and in the names of `means`, which are functions that the filter averages.
     """
+    require_kinds(model, sensor)
     began, solver, terminal = time.perf_counter(), Solver.of(solver, tolerance), Field(terminal, "terminal")
-    means = {name: Field(source, f"means: {name}") for name, source in (means or {}).items()}
+    means = named_fields(means, "means")
     problem = _problem(model, sensor, horizon, [terminal, *means.values()])
     _require_counts(steps=steps, samples=samples, seed=seed)
     given, points, channels = _times(problem, sensor, times, steps), _points(model, probes), len(sensor.h)

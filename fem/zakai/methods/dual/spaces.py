@@ -18,7 +18,7 @@ from zakai.methods.dual.futures import follow
 from zakai.methods.dual.record import Record
 from zakai.methods.dual.rules import Adapted, Control, Deterministic
 from zakai.methods.dual.samples import driver, errors, unknowns
-from zakai.operators.space import Space, Unseen, constants
+from zakai.operators.space import Space, constants
 from zakai.operators.states import States
 from zakai.sweeps.ensemble.equations import Batch
 from zakai.sweeps.ensemble.space import resolve
@@ -34,10 +34,7 @@ def suited(
     model = problem.model
     if not isinstance(model, Diffusion):
         space = States(model.states, MPI.COMM_SELF)
-        try:
-            space.law(model.prior, constants(model, problem.start))
-        except Unseen:
-            raise InputError("prior: it is 0 on every state; give some state a weight") from None
+        space.law(model.prior, constants(model, problem.start))  # refuses a prior of 0
         return space, 0.0
 
     def others(batch: Batch, innovations: np.ndarray) -> Iterator[np.ndarray]:
@@ -83,5 +80,8 @@ def sources(space: Space, points: np.ndarray) -> Any:
 
 def _around(points: np.ndarray, model: Diffusion) -> Field:
     """A law about the points, which makes an open box wide enough for the state to start there."""
-    widths = np.diff(model.domain.bounds) / 40
+    bounds = model.domain.bounds
+    widths = np.diff(bounds) / 40
+    for point in points[(abs(points - points.clip(*bounds.T)) > 20 * widths.T).any(1)]:
+        raise InputError(f"probes: the point {point.tolist()} lies far beyond the box; move it, or widen the box")
     return Field(lambda x: sum(np.exp(-np.square((x - p[:, None]) / widths).sum(0) / 2) for p in points), "probes")

@@ -16,6 +16,7 @@ from mpi4py import MPI
 from zakai.descriptions.domain import Box
 from zakai.descriptions.field import Field, whole_number
 from zakai.descriptions.model import Diffusion, Model
+from zakai.descriptions.observations import require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.eigen.results import Eigenpairs
@@ -45,6 +46,7 @@ def eigen(
     The chance of surviving for a long time t from x is about ψ₁(x) e^(−λ₁t), and the process conditioned to survive for
     ever has the drift a + σσᵀ∇log ψ₁, which is reported at the `probes`. A chain is killed in its absorbing states.
     """
+    require_kinds(model)
     began, solver, points = time.perf_counter(), Solver.of(solver, tolerance), as_probes(model, probes)
     count = whole_number(count, "count", 1, MAX_COUNT)
     weight = None if running is None else Field(running, "running")

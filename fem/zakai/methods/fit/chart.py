@@ -13,7 +13,6 @@ from zakai.descriptions.field import Field
 from zakai.errors import InputError, suggest
 from zakai.methods.fit.likelihood import Likelihood
 from zakai.methods.fit.series import Series
-from zakai.operators.space import Unseen
 from zakai.parallel import together
 
 
@@ -76,7 +75,7 @@ def one_signed(likelihood: Likelihood) -> np.ndarray:
         """None where the model is undefined."""
         try:
             pairs = [(sample(name, start), sample(name, value)) for sample in samplers]
-        except (InputError, Unseen):
+        except InputError:
             return None
         return (
             likelihood.comm.allreduce(any(a.shape != b.shape or not np.allclose(a, b, 1e-12, 0) for a, b in pairs)) > 0

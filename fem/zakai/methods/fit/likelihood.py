@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from zakai.descriptions.field import numbers
 from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Observations, Path, Samples
+from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal, suggest
 from zakai.methods.fit.series import Evaluation, Series
@@ -44,11 +44,9 @@ class Likelihood:
         self.model, self.comm = model, comm
         self.solver = replace(Solver.of(solver, tolerance), checkpoint=None, resume=False)
         self.free = (free,) if isinstance(free, str) else tuple(free)
-        several = [observations] if isinstance(observations, Observations) else observations
+        several = observations if isinstance(observations, Iterable) else [observations]
         self.observations = dict(several if isinstance(several, Mapping) else enumerate(several))
-        for data in self.observations.values():
-            if not isinstance(data, Observations):
-                raise InputError(f"observations: expected Samples or a Path for each series, got {type(data).__name__}")
+        require_kinds(model, *self.observations.values())
         problems = [Problem(model, data, comm=comm) for data in self.observations.values() if data.observed.any()]
         if not problems:
             raise InputError("observations: no row holds data, so there is nothing to fit; check the columns")
@@ -130,7 +128,7 @@ class Likelihood:
         try:
             with np.errstate(all="ignore"):
                 found = self._sum([series.evaluate(named, steps, fine, detailed, watched) for series in self.series])
-        except (InputError, Refusal, Unseen):
+        except (InputError, Refusal):
             return self._undefined()
         return found if found.value > -np.inf else self._undefined()
 

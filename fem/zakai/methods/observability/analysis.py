@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import AXES, Field, number, whole_number
+from zakai.descriptions.field import AXES, Field, named_fields, number, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
-from zakai.descriptions.observations import Path
+from zakai.descriptions.observations import Path, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.observability.gramian import FLOOR, Gramian, chain_gramian, gramian
@@ -61,8 +61,9 @@ def observability(
     are within the tolerance of their own size, or of 1e-3 of the first eigenvalue (times |μ|(1)²) if that is more.
     With an `other_prior` comes the KL divergence between the two priors' laws of Z, sampled with a `seed`.
     """
+    require_kinds(model, sensor)
     began, solver, horizon = time.perf_counter(), Solver.of(solver, tolerance), number(horizon, "horizon")
-    named = {name: Field(source, f"measures: {name}") for name, source in (measures or {}).items()}
+    named = named_fields(measures, "measures")
     comm = MPI.COMM_SELF if model.states else MPI.COMM_WORLD
     problem = Problem(model, sensor, np.array([horizon]), horizon, probed=list(named.values()), comm=comm)
     _require(problem, modes, solver)

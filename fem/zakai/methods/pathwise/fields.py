@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Path
+from zakai.descriptions.observations import Path, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.methods.conditioning.results import Conditioned, logarithm
@@ -59,8 +59,11 @@ def pathwise(
 
 def start_of(model: Model, observations: Path) -> float:
     """When the prior holds, for observations that must be a path with data."""
+    require_kinds(model, observations)
     if not isinstance(observations, Path) or not observations.observed.any():
-        raise InputError("observations: expected a Path with two rows or more; for samples, use `smooth`")
+        raise InputError(
+            'observations: expected a Path (kind = "path") with data on two rows running; for samples, use `smooth`'
+        )
     return Problem(model, observations).start
 
 

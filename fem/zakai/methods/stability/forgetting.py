@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from zakai.descriptions.field import Field, number, numbers, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
-from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal, suggest
 from zakai.methods.stability.bounds import Bounds, bounds, kalman_bucy
@@ -57,6 +57,7 @@ def stability(
     Bias plus four standard errors is within the tolerance of each value's own size, or of a floor where that is more.
     The floor is a hundredth of the start, or of 1 if that is less; a tenth for TV. Giving `paths` lifts the promise.
     """
+    require_kinds(model, sensor)
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
     wrong, names = model.law(wrong_prior, "wrong_prior"), list(dict.fromkeys(divergences))
     problem = _problem(model, sensor, horizon, times, step)
@@ -123,10 +124,7 @@ def _require(problem: Problem, names: list[str], paths: int | None, seed: int) -
 def _theory(problem: Problem, model: Chain, wrong: Field | Point) -> tuple[Bounds | None, np.ndarray | None]:
     """A chain's bounds; and, if it has several ergodic classes, the chances of ending in each."""
     space, values = States(model.states, MPI.COMM_SELF), constants(model, model.start or 0.0)
-    try:
-        priors = space.law(model.prior, values), space.law(wrong, values, "wrong_prior")
-    except Unseen as unseen:
-        raise InputError(f"{unseen.args[0].label}: it is 0 on every state; give some state a weight") from None
+    priors = space.law(model.prior, values), space.law(wrong, values, "wrong_prior")
     if any("t" in field.names for field in model.coefficients):
         return None, None
     sensor, rates = problem.observations, model.rates_at(values)
@@ -155,10 +153,7 @@ def _poincare(
 
 
 def _require_decay(problem: Problem, wrong: Field | Point, solver: Solver) -> None:
-    try:
-        first_resolution(Problem(problem.model.replace(prior=wrong), times=problem.reported), solver)
-    except InputError as error:
-        raise InputError(f"wrong_{error}" if str(error).startswith("prior") else str(error)) from None
+    first_resolution(Problem(problem.model.replace(prior=wrong), times=problem.reported), solver)
 
 
 def _first_chi2(problem: Problem, wrong: Field | Point, solver: Solver) -> float:

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from scipy import sparse
 
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
-from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.output.report import evenly
@@ -53,7 +53,8 @@ def poincare(
     by default some of the data's. A diffusion's constant is within the tolerance of its own size, or of a hundredth of
     p(tr σσᵀ)/tr Cov_p if that is more. It does not see where p is below 1e-5·tolerance of its peak.
     """
-    began, data = time.perf_counter(), observations or Samples()
+    began, data = time.perf_counter(), Samples() if observations is None else observations
+    require_kinds(model, data)
     solver, wanted = Solver.of(solver, tolerance), data.clock.numbers(times)
     if isinstance(model, Diffusion) and "absorbing" in model.boundary.values():
         raise InputError("boundary: a Poincaré constant needs walls that do not absorb; make them 'reflecting'")

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.field import Field, whole_number
+from zakai.descriptions.field import named_fields, whole_number
 from zakai.descriptions.model import Model
-from zakai.descriptions.observations import Path, Samples
+from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.moments import Moments, difference
@@ -82,11 +82,12 @@ class Filter:
         tolerance: float | None = None,
         solver: Solver | None = None,
     ) -> None:
+        require_kinds(model, observations)
         self.lag = whole_number(lag, "lag")
         self.law: Law | None = None
         self.log_evidence, self.error_estimate, self.unknowns = 0.0, 0.0, 0
         self._solver = replace(Solver.of(solver, tolerance), checkpoint=None, resume=False)
-        self._wanted = {name: Field(source, f"expectations: {name}") for name, source in (expectations or {}).items()}
+        self._wanted = named_fields(expectations, "expectations")
         self._units = dict.fromkeys(self._wanted, 0.0)  # each expectation's largest deviation so far
         self._record = Record(model, observations, list(self._wanted.values()))
         self._lanes: list[Lane] = []  # the reported one, then any that checks it
