@@ -83,7 +83,7 @@ class Dense:
             found = _multiply(found, found)
         return found
 
-    def advance(self, vectors: np.ndarray, time: float, forward: bool, surprise: float = 0.0) -> np.ndarray:
+    def advance(self, vectors: np.ndarray, time: float, forward: bool, *_: float) -> np.ndarray:
         """A measure moved forward, or a function moved back, by `time`; or each row of an array."""
         for piece in [time] if time in self._distinct or not time else self.pieces(np.array([time]))[0].tolist():
             if piece:

@@ -71,6 +71,12 @@ class Matrix:
         self.release()
         return transpose
 
+    @property
+    def symmetric(self) -> bool:
+        """Whether it is its transpose to rounding, going by one product each; on one rank."""
+        probe = np.random.default_rng(0).uniform(1, 2, self.width)
+        return bool((abs(self.rows @ probe - probe @ self.rows) <= 1e-14 * (abs(self.rows) @ probe)).all())
+
     def release(self) -> None:
         """Free the PETSc copy."""
         if "mat" in vars(self):
@@ -163,7 +169,7 @@ class Inverse:
         elif ranks > 1:
             defaults = {"ksp_type": "preonly", "pc_type": "redundant"}
         else:
-            defaults = {"ksp_type": "preonly", "pc_type": "lu"}
+            defaults = {"ksp_type": "preonly", "pc_type": "cholesky" if size > 2000 and matrix.symmetric else "lu"}
         if "pc_factor_mat_solver_type" not in defaults and defaults["ksp_type"] == "preonly":
             ordering = "metisnd" if dimension == 3 and petsc().Sys.hasExternalPackage("metis") else "amd"
             defaults["redundant_" * (ranks > 1) + "pc_factor_mat_ordering_type"] = ordering

@@ -27,7 +27,8 @@ COMPILE = 0.25  # seconds of sparse products that repay loading the compiled ker
 class Propagator:
     """e^(tQ) to within e^(−depth), as a fixed series in sparse products or solves. Its rounding errors are local.
 
-    `surprise` is how many more e-folds the result must resolve, because data will magnify its tail that much.
+    `surprise` is how many more e-folds the result must resolve, because data will magnify its tail that much;
+    one step makes at most a `part` of that tail.
     `steps` is how often the propagator will be used, which set-up costs are weighed against.
     """
 
@@ -35,25 +36,27 @@ class Propagator:
         self, generator: Generator, depth: float, steps: int = 1, options: Mapping[str, Any] | None = None
     ) -> None:
         self.generator, self.depth, self._steps, self._options = generator, depth, steps, options
-        self._plans: dict[tuple[int, int], tuple[Series, float]] = {}
+        self._plans: dict[tuple[float, ...], tuple[Series, float]] = {}
         self._spans: dict[tuple[int, int, int], Series] = {}
         self._inverses: dict[float, Inverse] = {}
         self._kernels: dict[bool, Any] = {}
+        self.compiled = False  # whether a long job of many such propagators has repaid the compiled kernel
 
-    def plan(self, time: float, surprise: float = 0.0) -> tuple[Series, float]:
+    def plan(self, time: float, surprise: float = 0.0, part: float = 1.0) -> tuple[Series, float]:
         """The series for a gap, and a rough cost in seconds. Gaps within 19% of each other share one."""
         grain = 1 if surprise < 8 else 4
-        key = ceil(4 * log2(time)), grain * ceil(surprise / grain)
+        surprise = grain * ceil(surprise / grain)
+        # Beyond what one step can resolve, the error must be small beside the tail itself, which grows by `rise`.
+        rise = 4 * ceil(surprise * part / 4) if part < 1 else surprise
+        key = ceil(4 * log2(time)), surprise, rise * (self.depth + surprise > DIGITS)
         if key not in self._plans:
-            self._plans[key] = self._choose(2 ** (key[0] / 4), key[1])
+            self._plans[key] = self._choose(2 ** (key[0] / 4), *key[1:])
         return self._plans[key]
 
-    def _choose(self, time: float, surprise: float) -> tuple[Series, float]:
+    def _choose(self, time: float, surprise: float, rise: float) -> tuple[Series, float]:
         generator, spectrum, n = self.generator, self.generator.spectrum, self.generator.size
         entries = generator.matrix.entries
-        product = 4e-10 * entries + 8e-6
-        # Beyond what one step can resolve, the error must be small beside the tail itself, which grows by `rise`.
-        rise = surprise * (self.depth + surprise > DIGITS)
+        product = 4e-10 * entries + (1e-6 if self.compiled else 8e-6)
         pieces = ceil(rise / 12) + (not rise)
         if not generator.dimension:
             series = uniformised(spectrum, time, self.depth + surprise)
@@ -80,15 +83,16 @@ class Propagator:
         found = explicit()
         return min(found, implicit(), key=lambda option: option[1]) if found[0].work > 80 * pieces else found
 
-    def advance(self, vectors: np.ndarray, time: float, forward: bool, surprise: float = 0.0) -> np.ndarray:
+    def advance(
+        self, vectors: np.ndarray, time: float, forward: bool, surprise: float = 0.0, part: float = 1.0
+    ) -> np.ndarray:
         """A measure moved forward, or a function moved back, by `time`; or each row of an array. Collective."""
         if time == 0 or self.generator.spectrum.decay == 0:
             return vectors
-        series, seconds = self.plan(time, surprise)
+        series, seconds = self.plan(time, surprise, part)
         weights, comm = coefficients(series, time), self.generator.matrix.comm
-        apply = self._summation(
-            series, forward, vectors.ndim == 1 and seconds * self._steps > COMPILE / (1 + 20 * (KERNELS in sys.modules))
-        )
+        pays = seconds * self._steps > (COMPILE / 20 if KERNELS in sys.modules else COMPILE)
+        apply = self._summation(series, forward, vectors.ndim == 1 and (pays or self.compiled))
         rest = Rest(self.generator, self.depth + surprise, series.substeps, forward) if series.substeps > 16 else None
         for done in range(1, series.substeps + 1):
             vectors = apply(weights, vectors)

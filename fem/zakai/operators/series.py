@@ -6,7 +6,7 @@ series is the forward one's exact transpose and needs no reduction. They are sca
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from math import ceil, log, sqrt
 
@@ -80,6 +80,12 @@ def _resolvent(steps: float, top: float = 1.0) -> np.ndarray:
 
 def polynomial(spectrum: Spectrum, time: float, depth: float, pieces: int) -> Series:
     """The shortest Chebyshev series, in `pieces` steps or more, whose every step errs by under e^(−depth)."""
+    bounds = (bound and 2 ** (ceil(16 * log(min(bound, 1e200), 2)) / 16) for bound in astuple(spectrum))
+    return _polynomial(Spectrum(*bounds), time, depth, pieces)  # like generators share a series
+
+
+@lru_cache(4096)
+def _polynomial(spectrum: Spectrum, time: float, depth: float, pieces: int) -> Series:
     half = spectrum.decay / 2
     substeps = max(pieces, ceil(time * min(spectrum.peclet / 16, spectrum.swirl / 24)), ceil(time * half / 1e7))
     while True:

@@ -36,17 +36,18 @@ def propagator_for(
     gaps: np.ndarray,
     surprise: float = 0.0,
     options: Mapping[str, Any] | None = None,
+    compiled: bool = False,
 ) -> Dense | Propagator:
     """The cheaper propagator for these gaps. Collective."""
     gaps = gaps[gaps > 0]
     series = Propagator(generator, depth, max(len(gaps), 1), options)
+    series.compiled = compiled
     if not len(gaps) or generator.spectrum.decay == 0 and generator.size > 100:
         return series
-    distinct = np.unique(gaps)
+    distinct, usual = (np.unique(gaps), np.quantile(gaps, [0.1, 0.5, 0.95])) if len(gaps) > 1 else (gaps, gaps)
     cost = Dense.cost(generator, depth, distinct, len(gaps))
-    if cost < 1e-4 * len(gaps) + 0.02 or (
-        cost < np.inf
-        and cost < len(gaps) * np.mean([series.plan(gap)[1] for gap in np.quantile(gaps, [0.1, 0.5, 0.95])])
+    if cost < 1e-4 * len(gaps) + 0.02 * (len(gaps) > 1) or (
+        cost < np.inf and cost < len(gaps) * np.mean([series.plan(gap, 2.0)[1] for gap in usual])
     ):
         return Dense(generator, depth, distinct, surprise, len(gaps))
     return series
@@ -136,7 +137,7 @@ class Flow:
         """An event's propagator on a window, and the time to run it for."""
         (stage, factor), timeline = self.stage(event), self.timeline
         time = factor * timeline.gap[event]
-        level = int(self._levels[event])
+        level, varying = int(self._levels[event]), timeline.problem.varying
         key = stage, window or level
         found = self._propagators.pop(key, None)
         if found is None:
@@ -149,14 +150,12 @@ class Flow:
                 found = Propagator(self._brakes.generator(level), self.depth, len(timeline), self._options)
             else:
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
-                gaps = timeline.gap[stage : stage + (1 if timeline.problem.varying else few)]
-                found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options)
-            budget = KEPT * self.space.comm.size - found.generator.size
-            while (
-                self._propagators
-                and sum(max(p.generator.size, KEPT / 200) for p in self._propagators.values()) > budget
-            ):
-                del self._propagators[next(iter(self._propagators))]
+                gaps = timeline.gap[stage : stage + (1 if varying else few)]
+                compiled = varying and len(timeline) > 200 and not (self.space.mass or self.space.states)
+                found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options, compiled)
+            kept, budget = self._propagators, KEPT * self.space.comm.size * (not varying) - found.generator.size
+            while kept and sum(max(p.generator.size, KEPT / 200) for p in kept.values()) > budget:
+                del kept[next(iter(kept))]
         self._propagators[key] = found
         return found, time
 
@@ -166,10 +165,11 @@ class Flow:
             return vectors
         window = self.windows.get(event)
         propagator, time = self.propagator(event, window)
+        step = share * time, forward, self.need(event), self._parts[event]
         if window is None:
-            return propagator.advance(vectors, share * time, forward, self.need(event))
+            return propagator.advance(vectors, *step)
         nodes, vectors = self._windows.nodes(window), vectors.copy()
-        vectors[..., nodes] = propagator.advance(vectors[..., nodes], share * time, forward, self.need(event))
+        vectors[..., nodes] = propagator.advance(vectors[..., nodes], *step)
         return vectors
 
     def repeat(self, event: int, vector: np.ndarray, forward: bool) -> np.ndarray:
@@ -348,6 +348,15 @@ class Flow:
                 )
             found.append(usual + max(pull, far))
         return np.minimum(found[::-1], DEEPEST)
+
+    @cached_property
+    def _parts(self) -> np.ndarray:
+        """The most that each step makes of a tail: twice its share of the time from one sample to the next."""
+        timeline = self.timeline
+        if timeline.problem.continuous or timeline.problem.count == 1:
+            return np.ones(len(timeline))
+        interval = np.cumulative_sum(timeline.row[:-1] >= 0, include_initial=True)
+        return np.minimum(2 * timeline.gap / np.bincount(interval, timeline.gap)[interval].clip(1e-300), 1)
 
     def need(self, event: int) -> float:
         """The e-folds beyond the depth to which an event is advanced."""

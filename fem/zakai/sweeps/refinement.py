@@ -114,8 +114,9 @@ class Refinement:
         ripples = monitor.roughness[layout.outermost].clip(min(monitor.ripple, 0.03)) if monitor.cells else 0
         with np.errstate(all="ignore"):  # as for a Gaussian tail
             share = np.sqrt(np.log(margin * self.spill / 100) / np.log(spill.clip(1e-300, 10) / 25)) - 1
-        real = (spill > margin * self.spill) & (monitor.beside > 3 * ripples)
-        return np.where(real, share.clip(0.05, 1) * layout.halves, 0)
+        jammed = abs(monitor.beside - 1.5) < 1  # the data pull all of the law against the side
+        real = (spill > margin * self.spill) & (jammed | (monitor.beside > 3 * ripples))
+        return np.where(real, np.where(jammed, 2.5 / len(spill), share.clip(0.05, 1)) * layout.halves, 0)
 
     def _refined(self, resolution: Resolution, excess: np.ndarray, monitor: Monitor, room: np.ndarray) -> Resolution:
         layout = resolution.layout
