@@ -18,7 +18,7 @@ from zakai.operators.series import Series, coefficients, polynomial, rational, u
 
 DIGITS = 28.0  # e-folds that one step of a series can resolve above rounding
 PATIENCE = 4 * 3600  # seconds of estimated work on one gap
-FACTORISATIONS = 6  # kept at once
+FACTORISATIONS = 6  # kept at once; 3 of a large system
 SINGLE = 13.0  # the depth up to which single precision serves for the generator's entries
 KERNELS = "zakai.operators.kernels"
 COMPILE = 0.25  # seconds of sparse products that repay loading the compiled kernel
@@ -177,6 +177,6 @@ class Propagator:
             rows = (mass.rows if mass else matrix.diagonal_matrix(np.ones(matrix.width))) - pole * matrix.rows
             inverse = Inverse(Matrix(matrix.comm, rows), self.generator.dimension, self._options)
         self._inverses[pole] = inverse
-        if len(self._inverses) > FACTORISATIONS:
+        if len(self._inverses) > (FACTORISATIONS if self.generator.size < 50_000 * matrix.comm.size else 3):
             del self._inverses[next(iter(self._inverses))]
         return inverse

@@ -65,7 +65,7 @@ class Windows:
         fits = [w for w in fits if not failed or w.size > 1.1 * failed.size]
         if fits:
             return min(fits, key=lambda window: window.size)
-        patches = self._nearest(distance, 2 * need)
+        patches = self._nearest(distance, 1.4 * need)
         window = Window(patches, int(self._sizes[patches].sum()))
         if window.size > self._most or (failed and window.size <= failed.size):
             return None

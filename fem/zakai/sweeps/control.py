@@ -196,6 +196,7 @@ class Control[T](Refinement):
         def solve(problem: Problem, ends: excerpts.Ends, doubt: float) -> tuple[T, np.ndarray]:
             ends.give(third := self._guard(lambda: finest.sweep(problem, self.solver, False, space()), finest))
             part = self._guard(lambda: self.solve(third), finest)
+            third.flow.release()
             errors = self._distance(fine, part, third).rows
             if errors is None or not excerpts.settles(doubt, errors.max(), aim):
                 start = replace(self.resolution.finer(), inset=True, depth=finest.depth)
@@ -236,6 +237,7 @@ class Control[T](Refinement):
         if self.ends:
             self.ends.give(sweep)
         answer = self._guard(lambda: self.solve(sweep), resolution)
+        sweep.flow.release()
         if depth := sweep.deeper():
             self.resolution = replace(self.resolution, depth=depth)
             return self._run(replace(resolution, depth=depth), final, watch)

@@ -94,7 +94,7 @@ def mend[T](
     assert fine.monitor
     reports, count = fine.timeline.reports, len(distances)
     before = np.append(0, reports[:-1] + 1)  # each row's first event
-    doubts = np.maximum(distances, np.maximum.reduceat(fine.monitor.spills, before))
+    doubts = np.maximum(distances, spills := np.maximum.reduceat(fine.monitor.spills, before))
     cuts = np.array([-1, *np.searchsorted(reports, sorted(fine.marked)), count - 1])
     calm = np.array([-1, *(cut for cut in cuts[1:-1] if doubts[cut] < aim), count - 1])
     parts, shares, left = list[T](), [1.0], np.ones(count, bool)
@@ -108,7 +108,7 @@ def mend[T](
         return [], np.inf
     while (share := max(shares[-2:] if len(parts) > 1 else shares[-1:])) * (worst := (doubts * left).max()) > aim:
         first, last = around(*[(doubts * left).argmax()] * 2)
-        short = np.array([False, LEAST * worst > aim])  # the two runs may agree while both are still recovering
+        short = np.array([False, LEAST * spills[first + 1 : last + 1].max() > aim])  # both runs recover alike from that
         while True:
             first, last = around(
                 first + 1 - short[0] * (last - first + 1) // 2, last + short[1] * (last - first + 1) // 2

@@ -238,7 +238,7 @@ class Flow:
 
     def _least(self, events: range) -> float:
         """The mass that these events may neglect."""
-        return exp(-self.depth - 2 - max(self._worst - 20, *map(self.need, events)))
+        return exp(-self.depth - 2 * (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
 
     def _fitting(self, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
@@ -256,12 +256,9 @@ class Flow:
             self._waste *= window is None
             return window
         inside = size[self._windows.nodes(window)].sum()
-        left, held = total(self.space.comm, [size.sum() - inside, (reach > least / 64).sum()])
-        # A smaller window is worth making once the larger has wasted about as much as that costs.
-        self._waste += max(window.size // (3 * int(held) + 500) - 1, 0)
-        if left > 4 * least or self._waste > 2:
-            window = self._windows.choose(reach, least, loose=4 if self._waste > 12 else 16)
-            self._waste *= window is self._window and self._waste <= 12
+        left, held = total(self.space.comm, [size.sum() - inside, (reach > least / 8).sum()])
+        if left > 4 * least or window.size > 2 * held + 500:
+            window = self._windows.choose(reach, least, loose=1.8)
         return window
 
     def _settle(
@@ -293,6 +290,11 @@ class Flow:
             for name in "_generators", "_propagators", "windowed", "_windows", "_window", "_waste", "_reach":
                 if name in vars(earlier):
                     setattr(self, name, getattr(earlier, name))
+
+    def release(self) -> None:
+        """Free the propagators, which are made again if need be."""
+        self._propagators.clear()
+        self._passage = None
 
     def state(self) -> dict[str, Any]:
         """What has been decided so far, for a checkpoint."""
