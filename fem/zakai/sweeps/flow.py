@@ -1,4 +1,4 @@
-"""The advance of each event of a timeline: which generator, which propagator, and on which window."""
+"""The advance of each event of a timeline: by which propagator, and on which window."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from scipy import sparse
 
 from zakai.operators.dense import Dense
 from zakai.operators.generator import Generator
 from zakai.operators.propagator import Propagator
 from zakai.operators.space import Space
 from zakai.operators.window import Window, Windows
-from zakai.parallel import largest, total
+from zakai.parallel import total
+from zakai.sweeps import tails
 from zakai.sweeps.brakes import Brakes
 from zakai.sweeps.restart.state import capture
 from zakai.sweeps.runs import Passage, Run, find_runs
+from zakai.sweeps.stages import Stages
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
 BRAKED = 1000  # the same on a grid, where brakes may serve instead
-KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse
+KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse; a third if all are factored
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
 COMPILED = 30_000  # events that repay loading the compiled loop
 
@@ -53,7 +54,7 @@ def propagator_for(
     return series
 
 
-class Flow:
+class Flow(Stages):
     """Advances a vector over each event's gap. What it decides going forward, it repeats going back. All is collective.
 
     Errors stay under e^(−depth) of a result that data magnify by e^`surprise`, event by event. On a window the mass
@@ -65,73 +66,23 @@ class Flow:
     def __init__(
         self, space: Space, timeline: Timeline, depth: float, surprise: np.ndarray, options: Mapping[str, Any]
     ) -> None:
-        self.space, self.timeline, self.depth, self.surprise, self._options = space, timeline, depth, surprise, options
-        problem = timeline.problem
-        names = {name for field in problem.model.coefficients for name in field.names}
-        self._covariates, self._timed = sorted(names & set(problem.observations.columns)), "t" in names
-        self.constant = not (self._timed or self._covariates)
+        super().__init__(space, timeline)
+        self.depth, self.surprise, self._options = depth, surprise, options
         large = space.size >= (WINDOWED if space.mass or space.dimension == 1 else BRAKED)
-        self.windowed = large and not space.states and not problem.varying and len(timeline) > 8
+        self.windowed = large and not space.states and not timeline.problem.varying and len(timeline) > 8
         self._levels, self._level = np.zeros(len(timeline), np.int8), 0  # of the brakes
         self.windows: dict[int, Window | None] = {}
         self.leaks = np.zeros(len(timeline))  # the mass that left each window
-        self._stages: dict[Any, tuple[int, float]] = {}
-        self._generators: dict[int, tuple[Any, Generator]] = {}
         self._propagators: dict[tuple[int, Window | int], Dense | Propagator] = {}
         self._window: Window | None = None
         self._waste, self._worst = 0, surprise.max()  # a vast surprise may call back mass from long before
         self._passage: Passage | None = None
         self._reach: np.ndarray | None = None  # the latest prediction
 
-    def values(self, event: int) -> dict[str, Any]:
-        """What the generator's formulas see during an event's gap."""
-        problem, time = self.timeline.problem, self.timeline.time[event] - self.timeline.gap[event] / 2
-        return {**problem.model.parameters, "t": time, **problem.observations.covariates(self._covariates, time)}
-
-    def key(self, event: int) -> tuple:
-        """What tells those values apart, as far as the generator sees."""
-        if self.constant:
-            return ()
-        problem, values = self.timeline.problem, self.values(event)
-        epoch = event if problem.varying else int(np.searchsorted(problem.jumps, values["t"])) * self._timed
-        return epoch, *(values[name] for name in self._covariates)
-
     def nodes(self, event: int) -> np.ndarray:
         """This rank's nodes in an event's window."""
         window = self.windows.get(event)
         return np.arange(len(self.space.alive)) if window is None else self._windows.nodes(window)
-
-    def stage(self, event: int) -> tuple[int, float]:
-        """The event whose generator this one's is a multiple of, and the multiple."""
-        if self.constant:
-            return 0, 1.0
-        if (key := self.key(event)) not in self._stages:
-            coefficients = self.space.coefficients(self.timeline.problem.model, self.values(event))
-            for first, (known, _) in reversed(self._generators.items()):
-                if (factor := self._ratio(coefficients, known)) is not None:
-                    self._stages[key] = first, factor
-                    break
-            else:
-                self._stages[key] = event, 1.0
-                self.generator(event, coefficients)
-        return self._stages[key]
-
-    def _ratio(self, coefficients: Any, known: Any) -> float | None:
-        def size(array: Any) -> float:
-            return largest(self.space.comm, abs(array.data if sparse.issparse(array) else array).max(initial=0))
-
-        factor = size(coefficients) / (size(known) or 1)
-        miss = abs(coefficients - factor * known) - 1e-13 * abs(coefficients)
-        return factor if size(miss + abs(miss)) == 0 else None
-
-    def generator(self, stage: int, coefficients: Any = None) -> Generator:
-        if stage not in self._generators:
-            if coefficients is None:
-                coefficients = self.space.coefficients(self.timeline.problem.model, self.values(stage))
-            self._generators[stage] = coefficients, self.space.generator(coefficients)
-            if len(self._generators) > (1 if self.timeline.problem.varying else 4):
-                del self._generators[next(iter(self._generators))]
-        return self._generators[stage][1]
 
     def propagator(self, event: int, window: Window | None = None) -> tuple[Dense | Propagator, float]:
         """An event's propagator on a window, and the time to run it for."""
@@ -153,8 +104,11 @@ class Flow:
                 gaps = timeline.gap[stage : stage + (1 if varying else few)]
                 compiled = varying and len(timeline) > 200 and not (self.space.mass or self.space.states)
                 found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options, compiled)
-            kept, budget = self._propagators, KEPT * self.space.comm.size * (not varying) - found.generator.size
-            while kept and sum(max(p.generator.size, KEPT / 200) for p in kept.values()) > budget:
+            kept, budget = (
+                self._propagators,
+                0 if varying else KEPT * self.space.comm.size / (3 if self.space.mass else 1),
+            )
+            while kept and sum(max(p.generator.size, KEPT / 200) for p in (found, *kept.values())) > budget:
                 del kept[next(iter(kept))]
         self._propagators[key] = found
         return found, time
@@ -336,29 +290,12 @@ class Flow:
 
     @cached_property
     def foresight(self) -> np.ndarray:
-        """How many e-folds of each law's tail the data to come will magnify, going by the surprises known at first."""
-        weighs = self.timeline.row >= 0
-        weighs[self.timeline.last] = True
-        usual = float(np.median(self.surprise[weighs]))
-        found, pull, far = [], 0.0, 0.0
-        for surprise, acts in zip(self.surprise[::-1].tolist(), (weighs | (self.timeline.span > 0))[::-1].tolist()):
-            if acts:
-                # Large surprises in a row compound: under heavy tails the first hardly moves the law.
-                pull, far = (
-                    max(surprise - usual, 0) + (1 if surprise > usual + 6 else 0.5) * pull,
-                    max(surprise - 10, 0.8 * far),
-                )
-            found.append(usual + max(pull, far))
-        return np.minimum(found[::-1], DEEPEST)
+        """As of the surprises known at first."""
+        return np.minimum(tails.foresight(self.timeline, self.surprise), DEEPEST)
 
     @cached_property
     def _parts(self) -> np.ndarray:
-        """The most that each step makes of a tail: twice its share of the time from one sample to the next."""
-        timeline = self.timeline
-        if timeline.problem.continuous or timeline.problem.count == 1:
-            return np.ones(len(timeline))
-        interval = np.cumulative_sum(timeline.row[:-1] >= 0, include_initial=True)
-        return np.minimum(2 * timeline.gap / np.bincount(interval, timeline.gap)[interval].clip(1e-300), 1)
+        return tails.parts(self.timeline)
 
     def need(self, event: int) -> float:
         """The e-folds beyond the depth to which an event is advanced."""

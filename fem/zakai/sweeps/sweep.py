@@ -80,7 +80,7 @@ class Sweep:
         self._rescued: dict[int, np.ndarray] = {}
         self._stride = isqrt(count) // rows + 1  # blocks between the laws from which a lost block is computed again
         self._starts: dict[int, np.ndarray] = {}
-        self._tape = Tape(space.comm, solver.memory * 5e8)
+        self._tape = Tape(space.comm, solver.memory * 3.4e8)
         self.vectors: dict[str, np.ndarray] = {}
         self._places: dict[str, tuple[int, float]] = {}  # each sweep's finished blocks, and its scale
         self._gatherers: tuple[Any, ...] = ()
