@@ -97,7 +97,7 @@ def mend[T](
     doubts = np.maximum(distances, spills := np.maximum.reduceat(fine.monitor.spills, before))
     cuts = np.array([-1, *np.searchsorted(reports, sorted(fine.marked)), count - 1])
     calm = np.array([-1, *(cut for cut in cuts[1:-1] if doubts[cut] < aim), count - 1])
-    parts, shares, left = list[T](), [1.0], np.ones(count, bool)
+    parts, shares, share, left = list[T](), list[float](), 1.0, np.ones(count, bool)
 
     def around(low: Any, high: Any) -> tuple[Any, Any]:
         """The calm rows just before `low` and from `high` on."""
@@ -106,7 +106,7 @@ def mend[T](
     needed = np.flatnonzero(LEAST * doubts > aim)
     if np.diff(np.unique(around(needed, needed), axis=1), axis=0).sum() > MOST * count:
         return [], np.inf
-    while (share := max(shares[-2:] if len(parts) > 1 else shares[-1:])) * (worst := (doubts * left).max()) > aim:
+    while share * (worst := (doubts * left).max()) > aim:
         first, last = around(*[(doubts * left).argmax()] * 2)
         short = np.array([False, LEAST * spills[first + 1 : last + 1].max() > aim])  # both runs recover alike from that
         while True:
@@ -122,6 +122,7 @@ def mend[T](
             if not (short := (errors[[0, -1]] > aim) & [first >= 0, last < count - 1]).any():
                 break
         shares.append(np.clip(SAFETY * errors.max() / worst, LEAST, 1))
+        share = max(shares[-2:]) if LEAST * worst <= aim else 1  # a gross difference says little of the ordinary ones
         parts.append(part)
     evidence = abs((fine.row_evidence - coarse.row_evidence) @ left) / fine.problem.count**0.5
     overall = USUAL * max(evidence, 2.5 * np.sqrt(np.mean((distances * left) ** 2)))
