@@ -68,7 +68,7 @@ def test_a_second_law_of_0(model):
 def test_a_drift_that_explodes(drift):
     data = zakai.Samples([0, 0.5, 1], [0, 0.3, 0.2], h="x", noise=0.7)
     with pytest.raises(zakai.Refusal, match="to infinity in a finite time"):
-        zakai.filter(zakai.Diffusion([[-3, 3]], drift, 0.8, "exp(-x**2)"), data)
+        zakai.filter(zakai.Diffusion([[-3, 3]], drift, 0.8, "exp(-x**2)"), data, times=[2])
 
 
 def test_the_last_density_between_absorbing_walls():

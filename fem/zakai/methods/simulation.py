@@ -124,7 +124,7 @@ def simulate_ensemble(
     return Ensemble(times, states, values, absorbed, sensor)
 
 
-def _checked(model: Model, sensor: Observations | None) -> Observations:
+def _checked(model: Model, sensor: Any) -> Samples | Path:
     sensor = Samples() if sensor is None else sensor
     require_kinds(model, sensor)
     if len(sensor.times):
