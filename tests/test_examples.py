@@ -42,11 +42,17 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     run([sys.executable, tmp_path / "page.py"], tmp_path / "empty")
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
+    def leads(file, anchor):
+        if not anchor or not file.exists():
+            return file.exists()
+        headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+        return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
     links = [
-        (page, link)
+        (page, page.parent / (file or page.name), anchor)
         for page in PAGES
-        for link in re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]*)?\)", BLOCK.sub("", page.read_text("utf-8")))
+        for file, anchor in re.findall(r"\]\(([\w./-]+\.\w+)?(?:#([\w-]+))?\)", BLOCK.sub("", page.read_text("utf-8")))
     ]
-    broken = {f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()}
+    broken = {f"{page.name}: {file.name}#{anchor}" for page, file, anchor in links if not leads(file, anchor)}
     assert links and not broken, sorted(broken)

@@ -45,6 +45,8 @@ def test_arguments_of_the_wrong_kind(name):
         (lambda: zakai.filter(LINE, PATH, expectations=["x"]), "expectations: expected entries by name"),
         (lambda: zakai.observability(LINE, SENSOR, 1, measures="x"), "measures: expected entries by name"),
         (lambda: zakai.Chain([[0, 1], [1, 0]], parameters=[1]), "parameters: expected entries by name"),
+        (lambda: zakai.Chain([[0.9, 0.1], [0.2, 0.8]]), "rates: the rows sum to 1"),
+        (lambda: zakai.observability(CHAIN, zakai.Path(h=[1, 2]), 1), r"h: .* write \[\[1, 2\]\]"),
         (lambda: zakai.dual(LINE, SENSOR, "x", 1, probes=[99]), "probes: .* far beyond the box"),
         (lambda: zakai.control_cost(LINE, PATH, initial=1), "^initial: 1 does not decay"),
     ],

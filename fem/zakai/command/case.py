@@ -145,7 +145,10 @@ class Case:
         names = keys.get("position", keys.get("columns", [f"value_{i}" for i in range(count)]))
         names = [names] if isinstance(names, str) else names
         if len(names) != count:
-            raise InputError(f"observations.columns: expected a name for each of the {count} entries of h, got {names}")
+            hint = "; on a chain, one channel is a list in a list, like h = [[0, 1]]" * ("rates" in self.table("model"))
+            raise InputError(
+                f"observations.columns: expected a name for each of the {count} entries of h, got {names}{hint}"
+            )
         if len({keys.get("time", "t"), *names}) <= count:
             raise InputError(f"observations.columns: {names} repeats a column, or holds the time; name each once")
         return names

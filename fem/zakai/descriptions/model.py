@@ -172,6 +172,8 @@ def _generator(rates: sparse.csr_array) -> sparse.csr_array:
     if not np.isfinite(rates.data).all() or (moves.data < 0).any():
         raise InputError("rates: each entry off the diagonal must be finite and not negative")
     leaving = moves.sum(1)
+    if (diagonal > 0).any() and np.allclose(leaving + diagonal, 1):
+        raise InputError("rates: the rows sum to 1, as the chances of one step do; give rates per unit of time")
     for row in np.flatnonzero(abs(leaving + diagonal) > 1e-6 * leaving)[: int(diagonal.any())]:
         raise InputError(
             f"rates: row {row} sums to {leaving[row] + diagonal[row]:.6g}, not 0; set its diagonal entry to "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from math import lgamma
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -68,6 +69,9 @@ class Observations:
             field.require([*model.parameters, *self.columns], model.dimension)
             for name in sorted(field.names & set(model.parameters) & set(self.columns)):
                 raise InputError(f"{field.label}: '{name}' is both a parameter and a column; rename one")
+        constant = all(isinstance(field.source, Real) for field in (*self.h, *self.noise))
+        if constant and 1 < len(self.h) == model.states:
+            raise InputError(f"h: each entry is a channel; for one with a value on each state, write [{self.h}]")
 
     def covariates(self, names: Any, time: float) -> dict[str, Any]:
         """The named columns at a time: a row's values hold until the next row."""

@@ -2,7 +2,7 @@
 
 Reads horizon, and any of terminal, running and end, from [condition]; absorbing walls make the paths stay inside.
 Writes condition.csv, condition.png, condition.pvd, h.pvd (a chain: rates.csv), and probes.csv for any probes.
-Five probes or more on a line are drawn in drift.png.
+In one dimension, five probes or more are drawn in drift.png.
 """
 
 from __future__ import annotations
