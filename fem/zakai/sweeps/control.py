@@ -146,12 +146,18 @@ class Control[T](Refinement):
                 continue
             if scout:
                 return Converged(coarse, np.inf, rough, self.resolution, self.resolution)
-            sweep, fine = self._run(self.resolution.finer(), final=True, watch=long)
+            assert rough.monitor
+            watch = long or rough.monitor.harm.max() > self.spill  # what passed for ripples must fade
+            sweep, fine = self._run(self.resolution.finer(), final=True, watch=watch, cells=False)
             found, self.resolution = self._distance(coarse, fine, sweep), self.resolution.informed(sweep)
             if found.error <= aim and self._cut:  # two degrees may miss a jump alike, so other cells must agree too
                 again = Difference(2 * self.tolerance) if earlier is None else self._distance(earlier, fine, sweep)
                 found = max(found, again, key=lambda difference: difference.error)
             log.info("%d unknowns: difference %.2g", sweep.space.size, found.error)
+            if sweep.monitor and not long and found.error <= aim < sweep.monitor.harm.max():
+                if self.widen(rough.monitor, sweep.monitor):
+                    continue
+                found = Difference(sweep.monitor.harm.max())
             parts, found = self._stretches(found, rough, sweep, fine) if long else ([], found)
             if found.error <= aim:
                 return Converged(fine, found.error, sweep, self.resolution.finer(), self.resolution, parts)
@@ -225,14 +231,14 @@ class Control[T](Refinement):
         constants = model.parameters if isinstance(self.resolution.layout, BoxLayout) else None
         return not model.states and any(f.jumps_in(axes, constants) for e in self.problem.fields for f in e.formulas)
 
-    def _run(self, resolution: Resolution, final: bool, watch: bool = False) -> tuple[Sweep, T]:
+    def _run(self, resolution: Resolution, final: bool, watch: bool = False, cells: bool = True) -> tuple[Sweep, T]:
         sweep = self._sweep(resolution, final)
         if watch:
             near = np.searchsorted(sweep.timeline.time, self.focus)[:, None] + np.arange(-2, 2)
             sweep.monitor = Monitor(sweep.space, sweep.timeline, near.clip(0, len(sweep.timeline) - 1).ravel())
+            sweep.monitor.cells = cells
         if final and self.stretches:
-            assert sweep.monitor
-            sweep.marks, sweep.monitor.cells = excerpts.marks(sweep), False
+            sweep.marks = excerpts.marks(sweep)
         sweep.lenient = bool(self.stretches) and not final and self.best == np.inf and not len(self.focus)
         if self.ends:
             self.ends.give(sweep)
@@ -240,7 +246,7 @@ class Control[T](Refinement):
         sweep.flow.release()
         if depth := sweep.deeper():
             self.resolution = replace(self.resolution, depth=depth)
-            return self._run(replace(resolution, depth=depth), final, watch)
+            return self._run(replace(resolution, depth=depth), final, watch, cells)
         return sweep, answer
 
     def _sweep(self, resolution: Resolution, final: bool) -> Sweep:

@@ -87,6 +87,15 @@ class Refinement:
             excess = excess.clip(1.4 ** (resolution.degree + 1)) if isinstance(layout, BoxLayout) else 8 * excess
         self.adopt(self._refined(resolution, excess, monitor, room), room)
 
+    def widen(self, rough: Monitor, fine: Monitor) -> bool:
+        """Move out the sides at which a finer run spilt about as much as a coarser one; False if there is none."""
+        self.cause, room = (
+            "the law keeps reaching an open side of the box",
+            self._room(fine) * (fine.harm > rough.harm / 3),
+        )
+        self.adopt(self.resolution, room)
+        return bool(room.any())
+
     def adopt(self, resolution: Resolution, room: np.ndarray | None = None) -> None:
         """Take a resolution, with a box's sides (d, 2) moved out by `room`, if memory allows."""
         if isinstance(resolution.layout, BoxLayout) and room is not None:
@@ -111,7 +120,7 @@ class Refinement:
         layout, spill = self.resolution.layout, monitor.harm
         if not isinstance(layout, BoxLayout) or (monitor.cells and not monitor.roughness.ndim):  # or a lone point
             return 0 * spill
-        ripples = monitor.roughness[layout.outermost].clip(min(monitor.ripple, 0.03)) if monitor.cells else 0
+        ripples = monitor.roughness[layout.outermost].clip(min(monitor.ripple, 0.03)) if monitor.cells else -np.inf
         with np.errstate(all="ignore"):  # as for a Gaussian tail
             share = np.sqrt(np.log(margin * self.spill / 100) / np.log(spill.clip(1e-300, 10) / 25)) - 1
         jammed = abs(monitor.beside - 1.5) < 1  # the data pull all of the law against the side
