@@ -97,3 +97,9 @@ def test_more_ranks_than_cells():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_problems_keep_the_tolerance(seed):
     assert study.attempt(study.draw(seed)) <= 1
+
+
+@pytest.mark.parametrize("rate", [3, 6])
+def test_a_law_that_drifts_out_of_its_box_is_not_taken_for_ripples(rate):
+    found = zakai.filter(zakai.Diffusion([[-3, 3]], f"{rate}*x", 0.8, "exp(-x**2)"), times=[1]).law.sd[-1, 0]
+    assert found == pytest.approx(np.sqrt(0.5 * np.exp(2 * rate) + 0.32 * np.expm1(2 * rate) / rate), rel=1e-2)
