@@ -1,4 +1,4 @@
-"""Lagrange elements on an unstructured mesh, assembled by DOLFINx, with their consistent mass."""
+"""Lagrange elements on an unstructured mesh, assembled by DOLFINx."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ class Elements(Continuum):
         self._form = fem.form(integrand * ufl.dx(degree=self._order), jit_options={"timeout": 600})
         self._terms: dict[tuple[int, int | None], sparse.csr_array] = {}
 
-        self._whole_mass = whole = Matrix(comm, self._assemble(mass=1.0))
+        whole = Matrix(comm, self._assemble(mass=1.0))
+        if degree == 1:  # a lumped mass is of the same order, and keeps tails positive
+            whole = Matrix(comm, whole.diagonal_matrix(whole.rows.sum(1)))
+        self._whole_mass = whole
         self.volumes, self.mass = whole.rows.sum(1), whole
         if comm.allreduce(not self.alive.all()):
             inner, columns = scale_rows(whole.rows, self.alive), np.searchsorted(whole.halo.columns, whole.rows.indices)
