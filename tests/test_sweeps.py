@@ -59,7 +59,7 @@ def test_the_pairing_of_p_and_q_is_constant(name, kind):
     sweep = sweep_of(model, kind(TIMES, values, "x", noise), **options)
     found = pairings(sweep)
     assert np.ptp(found) < 1e-10 < 0.01 < np.ptp(np.cumsum(sweep.log_totals))
-    assert found[0] == pytest.approx(sweep.log_evidence, abs=1e-4 if "windows" in name else 1e-10)
+    assert found[0] == pytest.approx(sweep.log_evidence - sweep.flow.leaks.sum(), abs=1e-10)
     assert any(len(sweep.flow.nodes(k)) < sweep.space.size for k in range(len(found))) == ("windows" in name)
 
 
