@@ -47,6 +47,7 @@ def test_arguments_of_the_wrong_kind(name):
         (lambda: zakai.Chain([[0, 1], [1, 0]], parameters=[1]), "parameters: expected entries by name"),
         (lambda: zakai.Chain([[0.9, 0.1], [0.2, 0.8]]), "rates: the rows sum to 1"),
         (lambda: zakai.observability(CHAIN, zakai.Path(h=[1, 2]), 1), r"h: .* write \[\[1, 2\]\]"),
+        (lambda: zakai.observability(zakai.Diffusion([[-3, 3]], "-x", 0, "exp(-x**2)"), SENSOR, 1), "sigma: it is 0"),
         (lambda: zakai.dual(LINE, SENSOR, "x", 1, probes=[99]), "probes: .* far beyond the box"),
         (lambda: zakai.control_cost(LINE, PATH, initial=1), "^initial: 1 does not decay"),
     ],
@@ -71,6 +72,16 @@ def test_a_drift_that_explodes(drift):
     data = zakai.Samples([0, 0.5, 1], [0, 0.3, 0.2], h="x", noise=0.7)
     with pytest.raises(zakai.Refusal, match="to infinity in a finite time"):
         zakai.filter(zakai.Diffusion([[-3, 3]], drift, 0.8, "exp(-x**2)"), data, times=[2])
+
+
+def test_a_steep_outward_drift_widens_the_box():
+    law = zakai.filter(LINE.replace(parameters={"rate": -3}), times=[1]).law
+    assert law.sd[-1, 0] == pytest.approx(np.sqrt(0.5 * np.exp(6) + 0.64 * np.expm1(6) / 6), rel=0.01)
+
+
+def test_a_running_weight_that_forbids_every_place():
+    with pytest.raises(zakai.Refusal, match="^running: the condition is impossible"):
+        zakai.condition(LINE, 1, running="where(x**2 < 0, 0, -inf)")
 
 
 def test_the_last_density_between_absorbing_walls():

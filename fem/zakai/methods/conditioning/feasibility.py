@@ -26,7 +26,7 @@ def feasible(problem: Problem, solver: Solver, resolution: Resolution) -> Resolu
     """The resolution, with nodes in the end region; or a refusal, if no path leads there. Collective."""
     model, layout = problem.model, resolution.layout
     apart = isinstance(layout, MeshLayout) and problem.horizon is not None and parts(layout.cells).any()
-    if not isinstance(model, Diffusion) or not (problem.terminal or problem.end and apart):
+    if not isinstance(model, Diffusion) or not (problem.terminal or problem.running or problem.end and apart):
         return resolution
     fixed, space = is_fixed(problem, solver), layout.space(resolution.degree)
     if isinstance(layout, BoxLayout) and not fixed and not _ends(problem, space)[1]:
@@ -36,8 +36,9 @@ def feasible(problem: Problem, solver: Solver, resolution: Resolution) -> Resolu
         space = layout.space(resolution.degree)
     while not _ends(problem, space)[1]:
         if fixed or space.size > SEARCHED:
+            labels = " or ".join(field.label for field in (problem.terminal, problem.running) if field)
             raise Refusal(
-                "terminal: the condition is impossible, as this is -inf all over the domain, as far as can be seen; "
+                f"{labels}: the condition is impossible, as this is -inf all over the domain, as far as can be seen; "
                 "check the formula, make the box hold the region, or give a small region as an end point"
             )
         layout = layout.halved()
@@ -60,6 +61,9 @@ def _ends(problem: Problem, space: Space) -> tuple[np.ndarray, bool]:
     """The nodes at which a path may end, and whether any rank has one."""
     timeline = Timeline(replace(problem, running=None))
     ends = timeline.weights(space, np.array([timeline.last]))[0][0] != 0
+    if (running := problem.running) and "t" not in running.names:
+        values = values_at(problem, problem.start)
+        ends &= space.sample(lambda x: np.isfinite(running(x, values, allow=-np.inf)) * np.ones(x.shape[1])) > 0
     return ends, bool(problem.end or total(space.comm, ends.sum()))
 
 

@@ -128,6 +128,12 @@ def _require(problem: Problem, modes: int, solver: Solver) -> None:
         raise InputError("observability needs a model and a sensor that do not change with t; use formulas without it")
     if isinstance(model.prior, Point) and not model.states:
         raise InputError("prior: the gramian's modes are taken in L²(prior), so give a density and not a point")
+    if isinstance(model, Diffusion) and "open" in model.boundary.values():
+        x, values = model.domain.bounds @ [[0.9, 0.6, 0.2], [0.1, 0.4, 0.8]], constants(model)
+        if not model.sigma.axes and not model.sigma_at(x, values).any() and model.drift_at(x, values).any():
+            raise InputError(
+                "sigma: it is 0, and the gramian of a pure drift is not resolved on an open box; add noise"
+            )
     whole_number(modes, "modes", 1)
     afford(6.0 * model.states**2, solver, f"the subspaces of {model.states:,} states", "lump some states")
 
