@@ -66,3 +66,21 @@ zakai.filter(zakai.Diffusion([[0, 1]], sigma=0.5, boundary="reflecting"), times=
 """
     message = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "conda install -c conda-forge fenics-dolfinx" in message
+
+
+def test_no_module_reaches_into_the_private_names_of_another():
+    foreign, reached = {"_cpp_object", "_exit", "_replace", "_vtu"}, []  # of other libraries
+    for name, path in MODULES.items():
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if ast.unparse(node.value) in ("self", "super()")}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        used = {node.attr for node in attributes} - own - foreign
+        used |= {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
+        reached += [f"{name}: {word}" for word in sorted(used) if word.startswith("_") and not word.endswith("_")]
+    assert not reached
+
+
+def test_the_api_page_names_every_public_name():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text("utf-8")
+    assert not [name for name in zakai.__all__ if f"`{name}`" not in page and f"`{name}(" not in page]

@@ -81,6 +81,14 @@ def test_the_default_tolerance_is_kept():
     assert_found(zakai.fit(model(s=2), sensor(series), ["s", "r"]), lambda **values: exact(series, **values), 0.05)
 
 
+def test_a_fit_is_saved_and_loaded(tmp_path):
+    found = zakai.fit(model(), sensor(draw(4, 30)), "s")
+    found.save(tmp_path)
+    summary = zakai.load(tmp_path).summary
+    assert summary["parameters"]["s"]["value"] == found.values["s"] and summary["unknowns"] == found.unknowns
+    assert list(summary["files"]) == ["fit.png"]
+
+
 def test_several_series_share_one_fit():
     series = {"first": draw(5, 50), "second": draw(6, 70), "short": draw(7, 1)}
     empty = Samples([0.0], [np.nan], "x", "r")
