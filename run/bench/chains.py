@@ -4,16 +4,13 @@ The peer is installed into .peers on first use. It gets its faster recursion, wi
 the filter, nor residuals, nor a bound on its error. Each time includes the exponential of the rates.
 """
 
-import os
-import subprocess
 import sys
-import time
-from pathlib import Path
+from functools import partial
 
 import numpy as np
+from measure import execute, install, least, report, report_race
 
-PEERS = Path(__file__).resolve().parents[2] / ".peers"
-PACKAGES = "hmmlearn", "scikit-learn", "joblib", "cloudpickle", "threadpoolctl", "narwhals"
+PACKAGES = "hmmlearn==0.3.3 scikit-learn==1.10.0 joblib==1.6.0 cloudpickle==3.1.3 threadpoolctl==3.8.0 narwhals==2.31.0"
 ROWS = {4: 1_000_000, 100: 50_000, 1000: 2000}
 GAP, NOISE = 0.25, 0.6
 
@@ -45,34 +42,19 @@ def theirs(rates, levels, values):
     return model.score_samples(values[:, None])
 
 
-def warm(method, problem):
-    times = []
-    for _ in range(3):
-        began, found = time.process_time(), method(*problem)
-        times.append(time.process_time() - began)
-    return min(times), found
-
-
-def whole(method, states):
-    began = sum(os.times()[2:4])
-    subprocess.run([sys.executable, __file__, method.__name__, str(states)], check=True)
-    return sum(os.times()[2:4]) - began
-
-
 def main():
-    if not (PEERS / "hmmlearn").exists():
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--target", PEERS, "--no-deps", *PACKAGES], check=True
-        )
     for states, rows in ROWS.items():
-        (a, found), (b, wanted) = (warm(method, case(states)) for method in (ours, theirs))
+        (a, found), (b, wanted) = (least(partial(method, *case(states))) for method in (ours, theirs))
         name = f"{states:,} states, {rows:,} rows"
-        for label, (us, them) in ("solve alone", (a, b)), ("whole process", (whole(m, states) for m in (ours, theirs))):
-            print(f"{name}, {label}: {them / us:.1f}x hmmlearn ({us:.2f} s against {them:.2f} s)")
-        print(f"{name}, largest difference in a probability: {abs(found[1] - wanted[1]).max():.1g}")
-        print(f"{name}, difference in log-evidence: {abs(found[0] - wanted[0]):.1g}", flush=True)
+        whole = (execute(sys.executable, __file__, method, states).seconds for method in ("ours", "theirs"))
+        report_race(f"{name}, solve alone", a, b, "`hmmlearn`", 2)
+        report_race(f"{name}, whole process", *whole, "`hmmlearn`", 2)
+        apart = (
+            f"{abs(found[1] - wanted[1]).max():.1g} in a probability, {abs(found[0] - wanted[0]):.1g} in log-evidence"
+        )
+        report(f"{name}, largest difference", apart, "`hmmlearn`")
 
 
 if __name__ == "__main__":
-    sys.path.append(str(PEERS))
+    install(*PACKAGES.split())
     {"ours": ours, "theirs": theirs}[sys.argv[1]](*case(int(sys.argv[2]))) if sys.argv[1:] else main()

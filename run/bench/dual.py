@@ -5,6 +5,7 @@ import sys
 import time
 from statistics import median
 
+from measure import report
 from mpi4py import MPI
 
 import zakai
@@ -29,7 +30,7 @@ def line(name, model, noise):
     whole = median(seconds(lambda s=s: zakai.dual(model, sensor, "x", 1.0, steps=0, seed=s)) for s in range(3))
     print(f"{name}, one filter run: {1e3 * single:.1f} ms")
     print(f"{name}, dual problem: {whole:.2f} s")
-    print(f"{name}, dual problem in filter runs (target 200): {whole / single:.0f}", flush=True)
+    report(f"{name}, dual problem", f"{whole / single:.0f} runs", "our filter", "200 runs", whole <= 200 * single)
 
 
 def plane():
@@ -41,7 +42,7 @@ def plane():
         print(f"basin, unknowns: {found.space.size}")
         print(f"basin, error estimate: {found.error_estimate:.2g}")
         print(f"basin, cost less expected variance: {found.cost - found.expected_variance:.2g}")
-        print(f"basin, seconds on {found.ranks} ranks (target about 60): {found.seconds:.1f}")
+        report("basin, two ranks", f"{found.seconds:.1f} s", target="about 60 s", met=found.seconds < 66)
 
 
 if __name__ == "__main__":

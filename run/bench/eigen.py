@@ -11,8 +11,11 @@ import subprocess
 import sys
 from math import pi
 
+from measure import report_race
+
 EXACT = {"l_shape": 9.6397238440219, "ball": pi**2}
 CORNERS = [[0, 0], [2, 0], [2, 1], [1, 1], [1, 2], [0, 2]]
+TARGETS = {("l_shape", "plain"): 10, ("ball", "plain"): 2}
 PEERS = {  # degree, and the size of cells
     "l_shape": {"uniform": (2, 0.007), "plain": (2, 0.045), "tuned": (4, 0.25)},
     "ball": {"plain": (3, 0.13), "tuned": (4, 0.5)},
@@ -110,8 +113,8 @@ def main() -> None:
         for name in peers:
             measure(shape, name, "10")
             theirs, error, unknowns = measure(shape, name, "1")
-            print(f"{shape}, {name} script: {theirs:.2f} s, error {error:.1e}, {unknowns} unknowns")
-            print(f"{shape}, speed beside the {name} script: {theirs / seconds:.2f}x", flush=True)
+            note = f"its error {error:.1e} on {unknowns:,} unknowns"
+            report_race(shape, seconds, theirs, f"the {name} script", TARGETS.get((shape, name), 0), note)
 
 
 if __name__ == "__main__":
