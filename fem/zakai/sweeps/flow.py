@@ -47,7 +47,7 @@ def propagator_for(
         return series
     distinct, usual = (np.unique(gaps), np.quantile(gaps, [0.1, 0.5, 0.95])) if len(gaps) > 1 else (gaps, gaps)
     cost = Dense.cost(generator, depth, distinct, len(gaps))
-    if cost < 1e-4 * len(gaps) + 0.02 * (len(gaps) > 1) or (
+    if cost < 1e-4 * len(gaps) + 0.02 * (len(gaps) > 1 or generator.spectrum.decay == 0) or (
         cost < np.inf and cost < len(gaps) * np.mean([series.plan(gap, 2.0)[1] for gap in usual])
     ):
         return Dense(generator, depth, distinct, surprise, len(gaps))
