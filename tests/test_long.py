@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from mpi4py import MPI
-from ranks import on_ranks
 from scipy.sparse.linalg import expm_multiply
 
 import zakai
+from ranks import on_ranks
 from zakai.operators.grid import Grid
 from zakai.operators.propagator import Propagator
 from zakai.operators.series import coefficients
