@@ -112,7 +112,7 @@ def _polynomial(spectrum: Spectrum, time: float, depth: float, pieces: int) -> S
 
 def uniformised(spectrum: Spectrum, time: float, depth: float) -> Series:
     """A chain's Poisson series. No term is negative, so small probabilities keep their digits."""
-    rate = spectrum.decay / 2
+    rate = spectrum.decay / 2 or 1 / time  # any rate serves a chain that never jumps
     substeps = ceil(rate * time / 500)
     jumps, aim = rate * time / substeps, depth + log(substeps)
     limit = int(jumps + 2 * sqrt(jumps * aim) + aim + 10)

@@ -53,7 +53,8 @@ class Refinement:
             if sweep.space.states or (monitor.blind and sweep.space.size > 50_000):
                 raise self.refusal("")
             self.focus = np.append(self.focus, timeline.time[trouble])
-            if not sweep.space.alive.all() and excess.max() <= slack:  # all may have been absorbed in one step
+            absorbs = "absorbing" in getattr(resolution.layout, "boundary", {}).values() or monitor.lost.max() > 0.5
+            if absorbs and excess.max() <= slack:  # all may have been absorbed in one step
                 gap = timeline.gap[trouble] and max(timeline.gap[trouble], timeline.gap.max() / 4)
                 resolution = replace(resolution, step=min(resolution.step, gap / 4 or np.inf))
             if not monitor.blind and sweep.space.size > 10_000 and isinstance(resolution.layout, MeshLayout):

@@ -65,7 +65,7 @@ class Resolution:
     def informed(self, sweep: Sweep, until: int | None = None, doubt: bool = False) -> Resolution:
         """With the surprises of a run, up to an event; in `doubt`, without the large ones of a spoilt run."""
         starts = np.flatnonzero(np.diff(sweep.timeline.time[:until], prepend=-np.inf))
-        spoilt = doubt and (sweep.trouble is not None or (sweep.monitor and sweep.monitor.roughness.max() > 0.5))
+        spoilt = doubt and sweep.monitor and sweep.monitor.roughness.max() > 0.5
         met = np.add.reduceat(-np.log(sweep.totals[:until]), starts).clip(0, SCOUT if spoilt else DEEPEST)
         return replace(self, surprises=(sweep.timeline.time[starts], met))
 

@@ -286,7 +286,7 @@ class Sweep:
             surprise = -log(mass) if mass > 0 else 2 * flow.surprise[event] + 12
             if surprise > SCOUT and self.monitor and not self.final and self._spoilt(ahead):
                 surprise = SCOUT
-            if not flow.deepen(event, surprise) or (not mass > 0 and not self.space.states):
+            if not flow.deepen(event, surprise) or (not abs(mass) > 0 and not self.space.states):
                 break
         if LEAST < mass < np.inf:
             return ahead, product, mass
