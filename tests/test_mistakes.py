@@ -79,6 +79,12 @@ def test_a_steep_outward_drift_widens_the_box():
     assert law.sd[-1, 0] == pytest.approx(np.sqrt(0.5 * np.exp(6) + 0.64 * np.expm1(6) / 6), rel=0.01)
 
 
+def test_a_chain_that_never_jumps():
+    frozen = zakai.Chain(np.zeros((2, 2)), [0.25, 0.75])
+    law = zakai.filter(frozen, zakai.Samples([0, 3.5], [0.5, 0.5], h="x", noise=0.8)).law
+    assert law.mean[:, 0] == pytest.approx(0.75)
+
+
 def test_a_running_weight_that_forbids_every_place():
     with pytest.raises(zakai.Refusal, match="^running: the condition is impossible"):
         zakai.condition(LINE, 1, running="where(x**2 < 0, 0, -inf)")
