@@ -1,7 +1,7 @@
 """Every command at a small size, a usual size and ten times that, on models that nothing was tuned to.
 
 Each figure is the CPU time and peak memory of one whole process, at the default tolerance and with its picture. Gaps
-between rows are uneven. Two processes run at a time. Arguments choose jobs by words in their names, and run them singly.
+between rows are uneven. Two processes run at a time. Arguments choose jobs by name, to run singly.
 """
 
 import random
@@ -63,7 +63,7 @@ JOBS = [
         "stability", "tilted line", "units of time", 0.2, 0.5,
         lambda n: (0, {"observations": PATH, "stability": {"wrong_prior": "exp(-(x - 0.5)**2)", "horizon": n}}),
     ),
-    ("simulate", "2D mesh with a tide", "rows", 10, 100, lambda n: (0, {"simulate": {"horizon": n * GAP, "step": GAP}})),
+    ("simulate", "2D mesh with a tide", "rows", 10, 100, lambda n: (0, {"simulate": {"horizon": n / 5, "step": 0.2}})),
     ("mesh", "2D mesh", "rows", 10, 100, lambda n: (n, {})),
 ]  # fmt: skip
 

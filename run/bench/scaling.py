@@ -17,38 +17,37 @@ from measure import execute, report, report_race
 from problems import PROBLEMS
 
 DEGREE = 4
-TINY, LARGE, VAST = (4, 2), (20, 20), (32, 3)  # cells a side, and rows
+TINY, LARGE, VAST = (4, 2), (20, 16), (32, 3)  # cells a side, and rows
 LATENCY, BANDWIDTH = 10e-6, 1e9  # assumed of a cluster: seconds a message, and bytes a second for each rank
 
 
-def counted(counts):
-    """Count each rank's reductions and halo exchanges. It must run before zakai is imported."""
-    from mpi4py import MPI
+def count(counts):
+    """Count this rank's reductions and halo exchanges, before the modules that make them are imported."""
+    from zakai import parallel
 
-    def counting(name):
-        def method(self, *arguments, **options):
-            counts["reductions"] += 1
-            return getattr(MPI.Intracomm, name)(self, *arguments, **options)
+    def counting(function, cost):
+        def counted(first, *others):
+            counts.update(cost(first))
+            return function(first, *others)
 
-        return method
+        return counted
 
-    names = "Allreduce", "allreduce", "allgather", "bcast", "gather", "exscan"
-    MPI.COMM_WORLD = type("Counting", (MPI.Intracomm,), {name: counting(name) for name in names})(MPI.COMM_WORLD)
-    from zakai.operators.matrix import Halo
+    def exchange(halo):
+        return {"exchanges": 1, "bytes": 8 * len(halo.ghosts)}
 
-    update = Halo.update
+    parallel.total = counting(parallel.total, lambda comm: {"reductions": 1})
+    parallel.together = counting(parallel.together, lambda comm: {"reductions": 1})
+    from zakai.operators.matrix import Halo, Matrix
 
-    def exchange(self, extended):
-        counts.update(exchanges=1, bytes=8 * len(self.ghosts))
-        update(self, extended)
-
-    Halo.update = exchange
-    return MPI.COMM_WORLD
+    Halo.update = counting(Halo.update, exchange)
+    Matrix.__call__ = counting(Matrix.__call__, lambda matrix: exchange(matrix.halo) if matrix.comm.size > 1 else {})
 
 
 def run(cells, rows):
     counts, marks = Counter(), []
-    comm = counted(counts)
+    count(counts)
+    from mpi4py.MPI import COMM_WORLD as comm
+
     import zakai
     from zakai.sweeps.problem import Problem
     from zakai.sweeps.resolution import first_resolution
