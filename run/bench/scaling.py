@@ -57,6 +57,7 @@ def run(cells, rows):
     problem = Problem(model, zakai.Samples(*rotor.data(rows), "x", rotor.noise), comm=comm)
     began = time.perf_counter()
     sweep = first_resolution(problem, solver).sweep(problem, solver)
+    marks.append((0, {**counts, "seconds": time.perf_counter()}))
     for block in sweep.forward():
         marks.append((block.events.stop, {**counts, "seconds": time.perf_counter()}))
     seconds, mean = time.perf_counter() - began, sweep.space.comm.allreduce(sweep.space.nodes @ block.law[-1])
