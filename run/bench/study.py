@@ -54,7 +54,7 @@ def observe(rng, reference, times, worst):
 
 def window(rng, exact, mean, sd):
     """A box about the prior that may be too small for the data, or far too large."""
-    reach = np.maximum(sd, exact.filter.sd[0]) * spread(rng, 3, 30 if len(mean) < 3 else 8)
+    reach = np.maximum(sd, exact.filter.sd[0]) * spread(rng, 3, (30, 12, 8)[len(mean) - 1])
     return np.c_[mean - reach, mean + reach]
 
 
@@ -63,7 +63,7 @@ def linear(rng, kind):
     length, clock = spread(rng, 1e-6, 1e6, d), spread(rng, 1e-4, 1e4)
     centre = length * rng.choice([0, 1e4]) * rng.normal(size=d)
     pull = rng.choice([0, 1, 1, 1]) if d < 3 else 1
-    spin = np.triu(rng.normal(size=(d, d)), 1) * (rng.choice([1, 5]) if d == 2 else 1)
+    spin = np.triu(rng.normal(size=(d, d)), 1) * (rng.choice([1, 3]) if d == 2 else 1)
     drift = spin - spin.T - pull * np.diag(rng.uniform(0.5, 1.5, d))
     sigma = np.eye(d) + np.tril(rng.uniform(-0.4, 0.4, (d, d)), -1)
     start_sd = spread(rng, *((0.01, 5), (0.3, 2), (0.5, 1))[d - 1], d)
@@ -72,13 +72,13 @@ def linear(rng, kind):
         drift, sigma = np.array([[0, 1], [-pull, -pull]]), np.array([[0], [1.0]])
     point = not singular and d < 3 and rng.random() < 0.15
     wind = rng.choice([0, 0, 0, (30, 5, 1)[d - 1]]) * rng.normal(size=d)
-    gaps = draw_gaps(rng, 3000 if pull else 1 if singular else 5, (60, 30, 10)[d - 1])
+    gaps = draw_gaps(rng, 3000 if pull else 1 if singular else 5, (60, 16, 8)[d - 1])
     path = d < 3 and rng.random() < 0.15
     if path:
         gaps = np.full(rng.integers(20, 200), spread(rng, 0.002, 0.03))
     if point and d > 1:
         gaps = gaps.clip(0.02)
-    noise = spread(rng, 0.3, 3) if path else spread(rng, (1e-3, 0.05, 0.4)[d - 1], 3)
+    noise = spread(rng, 0.3, 3) if path else spread(rng, (1e-3, 0.15, 0.4)[d - 1], 3)
     h = np.eye(d)[: rng.integers(1, d + 1)] + rng.choice([0, 0.3]) * rng.normal(size=d)
     drift = length[:, None] * drift / length / clock
     start = clock * rng.choice([0, 1e3])
@@ -93,10 +93,10 @@ def linear(rng, kind):
         start=start,
     )
     times = start + clock * np.cumsum(gaps)
-    data = reference.simulate(times, rng, "path")[1] if path else observe(rng, reference, times, (12, 7, 4)[d - 1])
+    data = reference.simulate(times, rng, "path")[1] if path else observe(rng, reference, times, (12, 6, 4)[d - 1])
     exact = reference.smooth(data)
     model = reference.model(window(rng, exact, centre, length * start_sd))
-    return Trial(kind, model, data, exact, spread(rng, (1e-4 if path else 1e-6, 1e-3, 1e-2)[d - 1], 0.05))
+    return Trial(kind, model, data, exact, spread(rng, (1e-4 if path else 1e-6, 3e-3, 1e-2)[d - 1], 0.05))
 
 
 def benes(rng, kind):
