@@ -98,7 +98,7 @@ class BoxLayout(Layout):
         """With its finest cells all along each axis on which that adds few."""
         edges = []
         for old, seams in zip(self.edges, self.seams):
-            size = np.quantile(np.diff(old), 0.3)
+            size = np.quantile(np.diff(old), 0.5)
             few = np.ptp(old) / size < 1.5 * (len(old) - 1)
             edges.append(_spaced(old, np.full(len(old) - 1, size), seams) if few else old)
         return replace(self, edges=tuple(edges))

@@ -30,7 +30,7 @@ class Windows:
 
     def __init__(self, space: Space, matrix: Matrix) -> None:
         self._space, self._matrix = space, matrix
-        self._most = space.size * (0.55 if space.mass else 0.25)  # a larger window does not pay
+        self._most = space.size * (0.55 if space.mass else 0.2)  # a larger window does not pay
         self.known: list[Window] = []
         self._last: tuple[Window, np.ndarray] | None = None
 

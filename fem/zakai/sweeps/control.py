@@ -105,7 +105,9 @@ class Control[T](Refinement):
     def allow(self, stretches: float) -> None:
         """Solve the hard stretches on their own, if the series is long; the rest may then be coarser."""
         if excerpts.is_long(self.problem, self.resolution) and not self._cut:
-            self.stretches, self.smooth = stretches, 2 * self.smooth
+            self.stretches, self.smooth = stretches, self.problem.model.dimension * self.smooth
+            if isinstance(self.resolution.layout, BoxLayout):
+                self.resolution = replace(self.resolution, depth=self.resolution.depth - 1.5)
 
     def once(self) -> Converged[T]:
         """Solve a problem in which only series are cut short."""
@@ -175,7 +177,7 @@ class Control[T](Refinement):
             sweep.monitor = Monitor(sweep.space, sweep.timeline, events=until)
             self._guard(lambda: list(map(id, sweep.forward(until=until))), self.resolution)  # noqa: B023
             self.resolution = self.resolution.informed(sweep, until, doubt=True)
-            if not self.mend(sweep, slack=1.5 * 1.5**attempt, pilot=True):
+            if not self.mend(sweep, slack=(2.5 if self.stretches else 1.5) * 1.5**attempt, pilot=True):
                 return
 
     def _blame(self, found: Difference, rough: Sweep, coarse: T, sweep: Sweep, fine: T) -> None:
@@ -205,7 +207,10 @@ class Control[T](Refinement):
             third.flow.release()
             errors = self._distance(fine, part, third).rows
             if errors is None or not excerpts.settles(doubt, errors.max(), aim):
-                start = replace(self.resolution.finer(), inset=True, depth=finest.depth)
+                near = (
+                    errors is not None and errors.max() < 10 * aim
+                )  # then one more degree will do; else cells must change
+                start = replace(finest, inset=True, degree=finest.degree - (not near))
                 part = Control(problem, self.solver, self.solve, self.compare, start, ends).adapt(Search()).answer
                 errors = self.problem.comm.bcast(self.compare(fine, part).rows)
             log.info("from %s, %d rows: error %.2g", third.timeline.name(0), len(errors), errors.max())

@@ -192,12 +192,13 @@ class Flow(Stages):
 
     def _least(self, events: range) -> float:
         """The mass that these events may neglect."""
-        return exp(-self.depth - 2 * (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
+        return exp(-self.depth - (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
 
     def _fitting(self, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
         window = self._window
-        if not self.windowed or least < 1e-13 or self.space.size < WINDOWED:  # rounding would hide so small a leak
+        small = not self.windowed or self.space.size < WINDOWED * (3 if self._level else 1)
+        if small or least < 1e-13:  # rounding would hide so small a leak
             return None
         if window is None:
             self._waste += 1

@@ -36,7 +36,9 @@ class Refinement:
         assert monitor
         excess, room = monitor.roughness / (margin * self.smooth), self._room(monitor, margin**4)
         trouble = sweep.trouble
-        room *= not (sweep.lenient and monitor.spills.mean() < self.spill)  # a few spills are left to excerpts
+        room *= not (
+            sweep.lenient and np.mean(monitor.spills > 10 * self.spill) < 0.05
+        )  # a few spills are left to excerpts
         broken = "" if trouble is None else f", broken at {timeline.name(trouble)}"
         figures = sweep.space.size, monitor.roughness.max(), self.smooth, monitor.spill.max()
         log.info("%d unknowns: roughness %.2g for %.2g, spill %.2g%s", *figures, broken)
