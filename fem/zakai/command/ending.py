@@ -36,15 +36,16 @@ def fail(error: BaseException, comm: MPI.Comm, debug: bool) -> NoReturn:
             failed[source.source] = comm.recv(source=source.source)
         else:
             time.sleep(0.002)
-    if len(failed) == comm.size:
+    if everywhere := len(failed) == comm.size:
         MPI.Request.waitall(notices)
-        if comm.rank == 0:
-            print(f"zakai: {message}", file=sys.stderr, flush=True)
-        leave(failed[0])
     if comm.rank != min(failed):
-        time.sleep(2 * PATIENCE)  # the first rank to have failed speaks, and ends this one
-    print(f"zakai: rank {comm.rank}: {message}", file=sys.stderr, flush=True)
-    time.sleep(0.3)  # an abort can overtake the message
+        time.sleep(10 * PATIENCE)  # the first rank to have failed speaks, and ends this one
+    print(f"zakai: {'' if everywhere else f'rank {comm.rank}: '}{message}", file=sys.stderr, flush=True)
+    if comm.size == 1:
+        leave(status)
+    # If ranks exit one by one, mpirun kills the last and reports that signal. An abort keeps the status.
+    time.sleep(0.3)  # it can overtake the message
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     MPI.COMM_WORLD.Abort(status)
 
 
