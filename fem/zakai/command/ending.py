@@ -1,5 +1,6 @@
 """End every rank of the command, with one message if it failed."""
 
+import ctypes
 import os
 import sys
 import time
@@ -20,7 +21,10 @@ def leave(status: int) -> NoReturn:
         sys.exit(0)  # PETSc prints its log as it finalises
     sys.stdout.flush()
     sys.stderr.flush()
+    parallel = MPI.COMM_WORLD.size > 1
     MPI.Finalize()
+    if parallel:  # unless C's exit handlers run, mpirun kills the slower ranks and reports that signal
+        ctypes.CDLL(None).exit(status)
     os._exit(status)
 
 
@@ -36,16 +40,15 @@ def fail(error: BaseException, comm: MPI.Comm, debug: bool) -> NoReturn:
             failed[source.source] = comm.recv(source=source.source)
         else:
             time.sleep(0.002)
-    if everywhere := len(failed) == comm.size:
+    if len(failed) == comm.size:
         MPI.Request.waitall(notices)
+        if comm.rank == 0:
+            print(f"zakai: {message}", file=sys.stderr, flush=True)
+        leave(failed[0])
     if comm.rank != min(failed):
-        time.sleep(10 * PATIENCE)  # the first rank to have failed speaks, and ends this one
-    print(f"zakai: {'' if everywhere else f'rank {comm.rank}: '}{message}", file=sys.stderr, flush=True)
-    if comm.size == 1:
-        leave(status)
-    # If ranks exit one by one, mpirun kills the last and reports that signal. An abort keeps the status.
-    time.sleep(0.3)  # it can overtake the message
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        time.sleep(2 * PATIENCE)  # the first rank to have failed speaks, and ends this one
+    print(f"zakai: rank {comm.rank}: {message}", file=sys.stderr, flush=True)
+    time.sleep(0.3)  # an abort can overtake the message
     MPI.COMM_WORLD.Abort(status)
 
 
