@@ -11,6 +11,8 @@ from scipy.linalg import expm
 from scipy.stats import norm
 
 import zakai
+from zakai.command import schema
+from zakai.command.commands import givers
 
 CHAIN = """
 [model]
@@ -65,6 +67,21 @@ def test_a_chain_with_dates(ranks):
     assert summary["log_evidence"] == pytest.approx(np.log(second.sum()), abs=1e-6)
     assert (summary["ranks"], summary["case"]["observations"]["noise"]) == (ranks, 0.7)
     assert sorted(os.listdir("out")) == ["diagnostics.csv", "filter.csv", "filter.png", "summary.json"]
+
+
+def test_a_request_that_the_command_does_not_meet_is_named():
+    done = command("filter", "chain.toml", "--out", "out", "--set", "output.paths=3", "--set", "output.seed=1")
+    assert done.returncode == 0
+    assert "filter does not use output.paths; these commands do: condition, eigen, fit, smooth\n" in done.stdout
+    assert zakai.load("out").summary["unused"] == {"output.paths": ["condition", "eigen", "fit", "smooth"]}
+    keys = {"output.paths": 3, "output.expectations": {"one": [0, 1]}, "output.picture": False}
+    assert "unused" not in zakai.run_case("smooth", "chain.toml", "out", keys) and "paths" in zakai.load("out").tables
+    summary = zakai.run_case("simulate", "chain.toml", "out", keys | {"output.paths": 0, "output.times": 0})
+    assert set(summary["unused"]) == {"output.expectations", "output.times"}
+
+
+def test_every_output_key_is_a_setting_or_has_its_commands():
+    assert {key for key in schema.tables()["output"] if not givers(key)} == {"fields", "picture", "seed"}
 
 
 def test_the_starter_case_runs(folder):

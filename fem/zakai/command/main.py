@@ -102,4 +102,6 @@ def _digest(summary: dict[str, Any], out: Path) -> str:
         spread = f"({found['note']})" if found["note"] else f"± {found['standard_error']:.3g}"
         lines.append(f"{name}: {found['value']:.6g} {spread}")
     lines += [f"kept {name}, which was in the way, as {kept}" for name, kept in summary.get("kept", {}).items()]
+    for key, others in summary.get("unused", {}).items():
+        lines.append(f"{summary['command']} does not use {key}; these commands do: {', '.join(others)}")
     return "\n".join([*lines, f"in {out}: {', '.join(name for name in summary['files'] if '/' not in name)}"])

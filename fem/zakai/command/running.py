@@ -10,7 +10,7 @@ from typing import Any
 from mpi4py import MPI
 
 from zakai.command.case import Case
-from zakai.command.commands import commands
+from zakai.command.commands import commands, givers
 from zakai.errors import InputError, suggest
 from zakai.methods.output.report import Report
 from zakai.sweeps.restart.checkpoint import checkpoints
@@ -48,6 +48,8 @@ def run_case(
     ):
         report.summary["command"] = command
         commands()[command].run(case, report)
+        if unused := _unused(command, output):
+            report.summary["unused"] = unused
         report.summary |= {
             "ranks": MPI.COMM_WORLD.size,
             "seconds": time.perf_counter() - began,
@@ -56,6 +58,12 @@ def run_case(
             "case": case.tables,
         }
     return report.summary
+
+
+def _unused(command: str, output: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The requests that a command does not meet, each with the commands that do."""
+    asked = {key: givers(key) for key, value in output.items() if value not in ([], {}, 0 if key == "paths" else None)}
+    return {f"output.{key}": others for key, others in asked.items() if others and command not in others}
 
 
 def _describe(command: str, case: Case) -> dict[str, Any]:

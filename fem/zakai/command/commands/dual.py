@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from zakai.command.case import Case
     from zakai.methods.output.report import Report
 
+GIVES = ("times", "probes")
+
 
 def run(case: Case, report: Report) -> None:
     from zakai.methods.dual.results import MOST_FIELDS

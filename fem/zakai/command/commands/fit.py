@@ -9,13 +9,16 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
+from zakai.command.commands import smooth
+
 if TYPE_CHECKING:
     from zakai.command.case import Case
     from zakai.methods.output.report import Report
 
+GIVES = smooth.GIVES
+
 
 def run(case: Case, report: Report) -> None:
-    from zakai.command.commands import smooth
     from zakai.methods.fit.estimate import fit
 
     keys = case.table("fit", "free")

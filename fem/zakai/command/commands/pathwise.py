@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from zakai.methods.output.report import Report
 
 KEYS = {"pathwise": {"control": FIELDS, "initial": FIELD}}
+GIVES = ("times", "probes")
 
 
 def run(case: Case, report: Report) -> None:

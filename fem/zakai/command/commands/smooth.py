@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from zakai.command.case import Case
     from zakai.methods.output.report import Report
 
+GIVES = ("times", "probes", "expectations", "paths", "areas", "levels")
+
 
 def run(case: Case, report: Report) -> None:
     from zakai.methods.filtering import smooth
