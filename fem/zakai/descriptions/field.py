@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -94,13 +95,9 @@ class Field:
 
     def tensor(self, x: np.ndarray, values: Values) -> np.ndarray:
         """The field with the points on its last axis: of shape (n,), (d, n) or (d, p, n)."""
-
-        def spread(entry: Any) -> Any:
-            return [spread(e) for e in entry] if isinstance(entry, list) else np.broadcast_to(entry, x.shape[1:])
-
-        result = self._evaluate(x, values)
+        entries = self._evaluate(x, values)
         try:
-            result = np.array(spread(result), dtype=float)
+            result = _spread(entries, x.shape[1:])
         except ValueError:
             raise InputError(f"{self.label}: its entries differ in length; give rows of equal length") from None
         return self._finite(result, x, values, None)
@@ -122,7 +119,8 @@ class Field:
         if isinstance(source, np.ndarray | np.generic):
             source = source.tolist()
         if isinstance(source, Real) and not isinstance(source, bool) and not _huge(source):
-            return lambda x, values: np.float64(source)
+            constant = np.float64(source)
+            return lambda x, values: constant
         if isinstance(source, str):
             formula = Formula(source)
             self.formulas.append(formula)
@@ -184,6 +182,22 @@ class Field:
                 return nest(function(points, **{name: values[name] for name in names if name in values}))
 
         return call
+
+
+def _spread(entries: Any, points: tuple[int, ...]) -> np.ndarray:
+    """Nested lists of numbers and arrays as one array, whose last axes are those of the points."""
+    shape, level = [], [entries]
+    while isinstance(level[0], list):
+        shape.append(len(level[0]))
+        if not shape[-1] or any(not isinstance(entry, list) or len(entry) != shape[-1] for entry in level):
+            raise ValueError("ragged lists")
+        level = list(chain.from_iterable(level))
+    found = np.empty((len(level), *points))
+    for i, entry in enumerate(level):
+        if isinstance(entry, list):
+            raise ValueError("ragged lists")
+        found[i] = entry
+    return found.reshape(*shape, *points)
 
 
 def _huge(value: Any) -> bool:

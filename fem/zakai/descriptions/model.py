@@ -155,7 +155,11 @@ class Chain(Model):
         """The rate matrix. `values` holds `t` and the parameters."""
         if self._rates is not None:
             return self._rates
-        return _generator(sparse.csr_array(self.coefficients[0].tensor(np.zeros((1, 1)), values)[..., 0]))
+        return sparse.csr_array(self.table_at(values))
+
+    def table_at(self, values: Values) -> np.ndarray:
+        """The same as an array, for rates that hold formulas."""
+        return _generator(self.coefficients[0].tensor(np.zeros((1, 1)), values)[..., 0])
 
 
 def _table(rates: Any) -> np.ndarray:
@@ -165,11 +169,11 @@ def _table(rates: Any) -> np.ndarray:
     return table if any(isinstance(e, str) or callable(e) for e in table.flat) else numbers(rates, "rates")
 
 
-def _generator(rates: sparse.csr_array) -> sparse.csr_array:
-    """The rates, checked, with a diagonal that makes each row sum to 0 exactly."""
-    diagonal = rates.diagonal()
-    moves = sparse.csr_array(rates - sparse.diags_array(diagonal))
-    if not np.isfinite(rates.data).all() or (moves.data < 0).any():
+def _generator(rates: Any) -> Any:
+    """Dense or sparse rates, checked, with a diagonal that makes each row sum to 0 exactly."""
+    diagonal, matrix = rates.diagonal(), sparse.diags_array if sparse.issparse(rates) else np.diag
+    moves = rates - matrix(diagonal)
+    if not np.isfinite(rates.max()) or not moves.min() >= 0:
         raise InputError("rates: each entry off the diagonal must be finite and not negative")
     leaving = moves.sum(1)
     if (diagonal > 0).any() and np.allclose(leaving + diagonal, 1):
@@ -179,7 +183,7 @@ def _generator(rates: sparse.csr_array) -> sparse.csr_array:
             f"rates: row {row} sums to {leaving[row] + diagonal[row]:.6g}, not 0; set its diagonal entry to "
             f"{-leaving[row]:.10g}, or leave the whole diagonal 0"
         )
-    return sparse.csr_array(moves - sparse.diags_array(leaving))
+    return moves - matrix(leaving)
 
 
 def _parameters(parameters: Values) -> Mapping[str, float]:

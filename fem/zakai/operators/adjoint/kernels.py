@@ -6,6 +6,8 @@ import numpy as np
 
 from zakai.operators.kernels import compiled
 
+DEEP = 6  # products that are summed in registers
+
 
 @compiled
 def outer(
@@ -21,3 +23,27 @@ def outer(
                 for k in range(left.shape[1]):
                     dot += left[i, k] * right[j, k]
                 sums[entry] += dot
+
+
+@compiled
+def diagonals(
+    runs: np.ndarray, sums: np.ndarray, count: int, left: np.ndarray, down: int, right: np.ndarray, up: int
+) -> None:
+    """Add Σ left_k ⊗ right_(count−1−k) along diagonals. Both are flat, with rows that begin `down` and `up` apart.
+
+    A run is its first row, its first column, its length, and its place in `sums`.
+    """
+    for k in range(0, count, DEEP):
+        for run in range(len(runs)):
+            row, column, place = runs[run, 0] + k * down, runs[run, 1] + (count - 1 - k) * up, runs[run, 3]
+            if k + DEEP <= count:
+                for i in range(runs[run, 2]):
+                    dot = 0.0
+                    for j in range(DEEP):
+                        dot += left[np.uint64(row + j * down + i)] * right[np.uint64(column - j * up + i)]
+                    sums[np.uint64(place + i)] += dot
+            else:
+                for j in range(count - k):
+                    for i in range(runs[run, 2]):
+                        dot = left[np.uint64(row + j * down + i)] * right[np.uint64(column - j * up + i)]
+                        sums[np.uint64(place + i)] += dot

@@ -7,8 +7,8 @@ from math import ceil, log, log2
 import numpy as np
 from scipy import sparse
 
+from zakai.operators.adjoint.products import Products
 from zakai.operators.dense import Dense
-from zakai.operators.matrix import Matrix
 from zakai.operators.propagator import Propagator
 from zakai.operators.series import Series, coefficients
 from zakai.parallel import total
@@ -17,15 +17,13 @@ STORED = 2e7  # numbers a rank in the forward terms of one gap; beyond that the 
 
 
 class SeriesAdjoint:
-    """S on the entries of a `pattern`, summed over gaps: a series' forward terms against Clenshaw's backward ones.
+    """S on a pattern's entries, summed over gaps: a series' forward terms against Clenshaw's backward ones.
 
     The result is the exact derivative of the series. All is collective.
     """
 
-    def __init__(self, pattern: Matrix) -> None:
-        self._pattern, self._sums = pattern, np.zeros(pattern.rows.nnz)
-        indices = pattern.rows.indices
-        self._columns = indices if pattern.comm.size == 1 else np.searchsorted(pattern.halo.columns, indices)
+    def __init__(self, products: Products) -> None:
+        self._products, self._sums = products, products.zeros()
 
     def pull(
         self,
@@ -37,7 +35,7 @@ class SeriesAdjoint:
         nodes: np.ndarray,
     ) -> np.ndarray:
         """e^(time·Q)·future on the propagator's `nodes`; S gains the part of `law` paired with it."""
-        series, comm = propagator.plan(time, surprise)[0], self._pattern.comm
+        series, comm = propagator.plan(time, surprise)[0], propagator.generator.matrix.comm
         if series.substeps > 2 + surprise / 12 and series.work * max(propagator.generator.size, 1e4) > (
             STORED * comm.size
         ):
@@ -53,32 +51,23 @@ class SeriesAdjoint:
         impulse[[0, 2]] = 1, series.sign  # drives the recurrence through T_0, 2T_1, 2T_2 ...
         for _ in range(series.substeps):
             terms, left = _driven(propagator, series, True, law * ((series.pole or 1) / series.focus), impulse)
-            law = (weights @ terms + weights[0] * terms[0]) * (series.focus / (series.pole or 1) / 2)
             lefts.append(left)
+            if len(lefts) < series.substeps:
+                law = (weights @ terms + weights[0] * terms[0]) * (series.focus / (series.pole or 1) / 2)
         while lefts:
             terms, right = _driven(propagator, series, False, future, weights[::-1].copy())
             future = (weights[0] * future + terms[-1] + series.sign * terms[-3]) / 2
-            self.add(lefts.pop(), right[::-1], nodes)
+            self.add(lefts.pop(), right, nodes)
         return future
 
     def add(self, left: np.ndarray, right: np.ndarray, nodes: np.ndarray) -> None:
-        """Add Σ left_k ⊗ right_k, for rows on some of this rank's nodes."""
-        from zakai.operators.adjoint.kernels import outer
-
-        pattern = self._pattern
-        if pattern.comm.size == 1:
-            place = np.full(pattern.width, -1)
-            place[nodes] = np.arange(len(nodes))
-        else:
-            whole = np.zeros((len(right), pattern.width))
-            whole[:, nodes] = right
-            right, place = np.array([pattern.halo.extend(row) for row in whole]), np.arange(len(pattern.halo.columns))
-        outer(pattern.rows.indptr, self._columns, self._sums, nodes, place, left.T.copy(), right.T.copy())
+        """Add Σ left_k ⊗ right_(−1−k), for rows on some of this rank's nodes."""
+        self._products.add(self._sums, left, right, nodes)
 
     def collect(self) -> sparse.csr_array:
         """This rank's rows of S so far; it starts again from 0."""
-        rows, sums, self._sums = self._pattern.rows, self._sums, np.zeros_like(self._sums)
-        return sparse.csr_array((sums, rows.indices, rows.indptr), shape=rows.shape)
+        sums, self._sums = self._sums, self._products.zeros()
+        return self._products.matrix(sums)
 
 
 def _driven(

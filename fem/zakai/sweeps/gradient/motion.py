@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from zakai.descriptions.derivatives import difference
+from zakai.operators.adjoint.products import Products
 from zakai.operators.adjoint.reverse import DenseAdjoint, SeriesAdjoint, hasten
 from zakai.operators.dense import Dense
 from zakai.operators.matrix import Matrix
@@ -29,14 +30,14 @@ class Setting:
     """
 
     def __init__(self, space: Space, model: Any, values: Mapping[str, Any], steps: Mapping[str, float]) -> None:
-        function = partial(space.coefficients, model)
+        function = partial(space.coefficients, model) if isinstance(space, Continuum) else partial(_rates, space, model)
         known, changes = function(values), [difference(function, values, *entry) for entry in steps.items()]
         products = total(space.comm, np.array([(known * other).sum() for other in (known, *changes)]))
         ratios, self.scaling = products[1:] / (products[0] or 1), None
         misses = (abs(change - ratio * known) - 1e-7 * abs(change) for change, ratio in zip(changes, ratios))
         self.parts: dict[Any, tuple[Any, np.ndarray]] = {}
         self.adjoints: dict[Dense | None, DenseAdjoint | SeriesAdjoint] = {}
-        if not largest(space.comm, float(any((miss > 0).sum() for miss in misses))):
+        if not largest(space.comm, float(any((miss > 0).any() for miss in misses))):
             self.scaling = ratios
         elif isinstance(space, Continuum):
             scales = [space.scales(change) for change in changes]
@@ -47,12 +48,17 @@ class Setting:
         else:
             units = np.eye(len(changes))[:, :, None]
             for change, unit in zip(changes, units):
-                self.parts[object()] = change, np.broadcast_to(unit, (len(changes), change.shape[0]))
+                self.parts[object()] = sparse.csr_array(change), np.broadcast_to(unit, (len(changes), change.shape[0]))
 
     def close(self) -> np.ndarray | float:
         """This rank's part of Σ S_ij ∂A_ij/∂θ, for all that the adjoints have summed."""
         sums, self.adjoints = [adjoint.collect() for adjoint in self.adjoints.values()], {}
         return sum(scales @ matrix.multiply(s).sum(1) for s in sums for matrix, scales in self.parts.values())
+
+
+def _rates(space: Space, model: Any, values: Mapping[str, Any]) -> np.ndarray:
+    """This rank's rows of a chain's rates."""
+    return model.table_at(values)[space.nodes[0].astype(int)]
 
 
 class MotionScores:
@@ -67,7 +73,7 @@ class MotionScores:
         self._steps = {name: step for name, step in steps.items() if name in names}
         self._columns = [i for i, name in enumerate(steps) if name in names]
         self._settings: dict[Any, Setting] = {}
-        self._patterns: dict[tuple, Matrix] = {}
+        self._patterns: dict[tuple, Products] = {}
         self._at = len(found) - 1
         self._later = np.zeros((2, 0, len(sweep.one)))  # the next block's first prediction, and its weighed future
         self._ahead = sweep.one
@@ -140,7 +146,7 @@ class MotionScores:
             if key not in self._patterns:
                 empty = sparse.csr_array((len(space.alive), space.size))
                 rows = sum((abs(matrix) for matrix, _ in setting.parts.values()), empty)
-                self._patterns = {key: Matrix(space.comm, rows)}
+                self._patterns = {key: Products(Matrix(space.comm, rows))}
             setting.adjoints[None] = SeriesAdjoint(self._patterns[key])
         adjoint = setting.adjoints[None]
         assert isinstance(adjoint, SeriesAdjoint)
