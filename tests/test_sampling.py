@@ -15,6 +15,7 @@ from zakai.methods.paths import sampling
 from zakai.methods.paths.stops import Stops
 from zakai.operators.layout import first_layout
 from zakai.operators.particles.corners import Corners
+from zakai.operators.particles.guided import Guide
 from zakai.operators.particles.interpolant import interpolant
 from zakai.operators.particles.race import Cloud, race
 from zakai.operators.particles.walk import Walker
@@ -200,6 +201,16 @@ def test_one_long_move_rounds_a_corner():
 
     pieces = Corners(walker, 0.01).move(cloud, move, 0.8 * np.eye(2)[..., None], 1.6, rng)[0]
     assert drift(pieces.points) < 0.01 and drift(walker.move(*cloud, move).points) > 0.1
+
+
+def test_two_times_that_differ_by_rounding_leave_the_later_substeps_long(monkeypatch):
+    counts, fly = [], Guide._fly
+    monkeypatch.setattr(Guide, "_fly", lambda *arguments: counts.append(arguments[3]) or fly(*arguments))
+    model, times = zakai.Diffusion([[-6, 6]], sigma=1, prior="exp(-x**2/2)"), [0, 0.3, 0.1 + 0.2, 0.6, 1]
+    states = zakai.condition(model, 1, terminal="x", times=times, paths=COUNT).paths.states[..., 0]
+    times = np.unique(times)
+    agree(states, 1 + times, 1 + np.minimum.outer(times, times))
+    assert set(counts) == {1}  # one substep of Brownian motion is exact
 
 
 def test_estimates_state_their_errors():

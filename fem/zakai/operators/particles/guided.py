@@ -152,7 +152,8 @@ class Guide:
         count, self._age = max(ceil(leg.gap / self._substep - 1e-6), 1), self._age + 1
         if 0.01 * self._scouted < leg.gap < 2 * self._scouted and self._age < 12 and leg.gap < self.span / 50:
             return count
-        scouts, count = self.rng.integers(0, len(cloud.cell), SCOUTS), min(ceil(count / 2), 64)
+        scouts = self.rng.integers(0, len(cloud.cell), SCOUTS)
+        count = min(ceil(count / 2), 64) if leg.gap < 8 * self._scouted else 1  # a far shorter leg is no guide
         while count <= MOST_SUBSTEPS:
             try:
                 excess = self._error(cloud.take(scouts), leg, count, tilt[:, scouts]) / self.bias

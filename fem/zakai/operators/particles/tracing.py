@@ -149,7 +149,7 @@ def bridge(
                 if here * there < a * b * variance:
                     a, b = here / np.sqrt(variance), there / np.sqrt(variance)
         return chance, a, b
-    reach = np.sqrt(FAR / 2 * (spread[0][0] + spread[1][1] + spread[2][2]))
+    reach = np.sqrt(FAR / 2 * _widest(spread))
     if walls.clearance[cell] * walls.clearance[end_cell] >= reach**2:
         return chance, a, b
     step = along(end, -1.0, start)
@@ -230,6 +230,15 @@ def plant(low: np.ndarray, high: np.ndarray) -> Tree:
             spans[2 * node, 0], spans[2 * node + 1, 1] = first, last
             spans[2 * node, 1] = spans[2 * node + 1, 0] = (first + last) // 2
     return Tree(boxes, spans, order)
+
+
+@kernel
+def _widest(spread: Tensor) -> float:
+    """A bound on the variance in any direction."""
+    most = 0.0
+    for row in spread:
+        most = max(most, abs(row[0]) + abs(row[1]) + abs(row[2]))
+    return most
 
 
 @kernel
