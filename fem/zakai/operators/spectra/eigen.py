@@ -69,7 +69,7 @@ class Pencil:
         if generator.dimension == 3 and not options and 1000 < generator.size < FRONTAL * self.comm.size:
             factors = "cholesky" if self.symmetric else "lu"
             options = {"ksp_type": "preonly", "pc_type": factors, "pc_factor_mat_solver_type": "mumps"}
-        return Inverse(Matrix(self.comm, -self.matrix.rows - shift * self._weigh.rows), generator.dimension, options)
+        return Inverse(Matrix(self.comm, -shift * self._weigh.rows - self.matrix.rows), generator.dimension, options)
 
     def modes(self, count: int) -> Modes:
         """The `count` eigenvalues of least real part, or all if there are fewer."""
