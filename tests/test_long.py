@@ -1,7 +1,10 @@
-"""Long series: brakes in empty corners, the compiled kernel, and stretches solved on their own."""
+"""Long series: windows on a grid, the compiled kernel, and stretches solved on their own."""
 
 import logging
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +54,32 @@ def test_the_kernel_keeps_mass_and_transposes_in_either_precision(depth, within)
     assert ahead @ function == pytest.approx(law @ pulled, abs=1e-13)
 
 
-def test_brakes_shorten_the_series_and_leave_the_evidence():
+def test_the_kernel_on_a_mask_kills_what_leaves_it():
+    model = ROTOR.model(BOX)
+    grid = Grid([np.linspace(*ends, 7) for ends in BOX], 4, model.boundary, MPI.COMM_SELF)
+    whole, keep = Propagator(grid.generator(grid.coefficients(model, {"t": 0})), 25.0), np.hypot(*grid.nodes) < 1.4
+    law, rows = grid.law(model.prior, {})[keep], whole.generator.matrix.rows[keep][:, keep]
+    for forward, matrix in (True, rows.T), (False, rows):
+        assert whole.within(keep).advance(law, 0.3, forward) == pytest.approx(
+            expm_multiply(0.3 * matrix, law), abs=1e-10
+        )
+
+
+def test_compiled_kernels_load_again_without_numba(tmp_path):
+    script = (
+        "import sys, numpy as np, zakai, test_long as t\n"
+        "line = zakai.Linear(-0.7, 0.9, 1.2, 0.6, 0.2, 0.4, start=0)\n"
+        "for system, box in (t.ROTOR, t.BOX), (line, [[-5, 5]]):\n"
+        "    data = system.simulate(0.1 * np.arange(1, 600), 3)[1]\n"
+        "    assert t.miss(zakai.filter(system.model(box), data).filter, system.filter(data).filter).max() < 0.01\n"
+        "print('numba' in sys.modules)"
+    )
+    places = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.path.dirname(__file__)}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=places, text=True) for _ in range(2)]
+    assert [run.strip() for run in runs] == ["True", "False"]
+
+
+def test_windows_shorten_the_series_and_leave_the_evidence():
     spin = zakai.Linear(
         [[-0.8, 3.3], [-2.6, -1.1]], [[0.6, 0], [0.1, 0.5]], [[1, 0.3]], 0.8, [0.2, 0], [0.2, 0.2], start=0
     )
@@ -59,8 +87,8 @@ def test_brakes_shorten_the_series_and_leave_the_evidence():
     problem, solver = Problem(spin.model(BOX), data), zakai.Solver(cells=[14, 12], degree=5)
     sweep = replace(first_resolution(problem, solver), depth=10).sweep(problem, solver)
     list(sweep.forward(keep=True))
-    braked = sweep.flow.propagator(40)[0].generator.spectrum.swirl
-    assert braked < 0.75 * sweep.flow.generator(0).spectrum.swirl
+    part, whole = sweep.flow.propagator(40, sweep.flow.windows[40])[0].generator, sweep.flow.generator(0)
+    assert part.size < 0.6 * whole.size and part.spectrum.swirl < 0.75 * whole.spectrum.swirl
     assert sweep.log_evidence == pytest.approx(spin.filter(data).log_evidence, abs=3e-4)
     pairs = np.concatenate([np.log(block.law.sum(1)) + block.log_future for block in sweep.backward()][::-1])
     assert np.ptp(pairs + np.cumsum(sweep.log_totals)) < 1e-10

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zakai.operators.matrix import Matrix, scale_rows
+from zakai.operators.matrix import Matrix, Submatrix
 from zakai.parallel import largest
 
 
@@ -41,7 +41,7 @@ class Generator:
 
     @property
     def size(self) -> int:
-        return self.matrix.rows.shape[1]
+        return self.matrix.columns
 
     @cached_property
     def spectrum(self) -> Spectrum:
@@ -50,12 +50,7 @@ class Generator:
     def restrict(self, keep: np.ndarray) -> Generator:
         """The generator of the state that is killed on leaving a mask of nodes. Collective."""
         mass = self.mass.restrict(keep) if self.mass else None
-        return Generator(self.matrix.restrict(keep), mass, self.bounds[:, keep], self.dimension)
-
-    def slowed(self, paces: np.ndarray) -> Generator:
-        """The generator of the state whose time runs at a pace for each node; the mass must be diagonal."""
-        matrix = Matrix(self.matrix.comm, scale_rows(self.matrix.rows, paces))
-        return Generator(matrix, None, self.bounds * paces, self.dimension)
+        return Generator(Submatrix(self.matrix, keep), mass, self.bounds.compress(keep, 1), self.dimension)
 
     def dense(self) -> np.ndarray:
         """Q as an array, on one rank."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from math import ceil, log, log2
@@ -15,13 +14,13 @@ from zakai.operators.generator import Generator
 from zakai.operators.matrix import DIRECT_3D, Inverse, Matrix
 from zakai.operators.rest import Rest
 from zakai.operators.series import Series, coefficients, polynomial, rational, uniformised
+from zakai.operators.sliced import Sliced
 
 DIGITS = 28.0  # e-folds that one step of a series can resolve above rounding
 PATIENCE = 4 * 3600  # seconds of estimated work on one gap
 FACTORISATIONS = 6  # kept at once; 3 of a large system
 SINGLE = 13.0  # the depth up to which single precision serves for the generator's entries
-KERNELS = "zakai.operators.kernels"
-COMPILE = 0.25  # seconds of sparse products that repay loading the compiled kernel
+COMPILE = 0.01  # seconds of sparse products that repay loading the compiled kernel
 
 
 class Propagator:
@@ -41,10 +40,17 @@ class Propagator:
         self._inverses: dict[float, Inverse] = {}
         self._kernels: dict[bool, Any] = {}
         self.compiled = False  # whether a long job of many such propagators has repaid the compiled kernel
+        self._whole: tuple[Propagator, np.ndarray] | None = None
+
+    def within(self, keep: np.ndarray) -> Propagator:
+        """For the state that is killed on leaving a mask of nodes, to be used for a while. Collective."""
+        part = Propagator(self.generator.restrict(keep), self.depth, self._steps // 20 + 1, self._options)
+        part.compiled, part._whole = not self.generator.mass, (self, keep)
+        return part
 
     def plan(self, time: float, surprise: float = 0.0, part: float = 1.0) -> tuple[Series, float]:
         """The series for a gap, and a rough cost in seconds. Gaps within 19% of each other share one."""
-        grain = 1 if surprise < 8 else 4
+        grain = 2 if surprise < 8 else 4
         surprise = grain * ceil(surprise / grain)
         # Beyond what one step can resolve, the error must be small beside the tail itself, which grows by `rise`.
         rise = 4 * ceil(surprise * part / 4) if part < 1 else surprise
@@ -91,7 +97,7 @@ class Propagator:
             return vectors
         series, seconds = self.plan(time, surprise, part)
         weights, comm = coefficients(series, time), self.generator.matrix.comm
-        pays = seconds * self._steps > (COMPILE / 20 if KERNELS in sys.modules else COMPILE)
+        pays = seconds * self._steps > COMPILE
         apply = self._summation(series, forward, vectors.ndim == 1 and (pays or self.compiled))
         rest = Rest(self.generator, self.depth + surprise, series.substeps, forward) if series.substeps > 16 else None
         for done in range(1, series.substeps + 1):
@@ -127,9 +133,10 @@ class Propagator:
 
     def kernel(self, forward: bool) -> Any:
         """Q or its transpose for the compiled loops, or None if they do not suit it. Collective."""
+        if forward not in self._kernels and self._whole:
+            whole = self._whole[0].kernel(forward)
+            self._kernels[forward] = whole and whole.within(self._whole[1])
         if forward not in self._kernels:
-            from zakai.operators.kernels import Sliced
-
             single = (
                 self.depth < SINGLE and self.generator.dimension > 1 and 1e-15 < self.generator.spectrum.decay < 1e30
             )

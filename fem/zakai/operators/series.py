@@ -6,7 +6,7 @@ series is the forward one's exact transpose and needs no reduction. They are sca
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, log, sqrt
 
@@ -80,7 +80,8 @@ def _resolvent(steps: float, top: float = 1.0) -> np.ndarray:
 
 def polynomial(spectrum: Spectrum, time: float, depth: float, pieces: int) -> Series:
     """The shortest Chebyshev series, in `pieces` steps or more, whose every step errs by under e^(−depth)."""
-    bounds = (bound and 2 ** (ceil(16 * log(min(bound, 1e200), 2)) / 16) for bound in astuple(spectrum))
+    grains = (spectrum.decay, 16), (spectrum.swirl, 8), (spectrum.peclet, 2)
+    bounds = (bound and 2 ** (ceil(grain * log(min(bound, 1e200), 2)) / grain) for bound, grain in grains)
     return _polynomial(Spectrum(*bounds), time, depth, pieces)  # like generators share a series
 
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 from scipy import sparse
 
-from zakai.operators.matrix import Matrix
+from zakai.operators.generator import Generator
+from zakai.operators.grid import Grid
 from zakai.operators.space import Space
 from zakai.parallel import joined, largest, offset, total
 
-PATCH = 64  # nodes
+PATCH = 64  # nodes of a mesh
+ROOM = 1.4  # a new window's size over what is needed
+CHANGE = 400  # nodes of a grid that are worth adding, to change windows less often
+BAND = 1.15  # the range of drift in a band
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,54 +29,125 @@ class Window:
     size: int
 
 
-class Windows:
-    """Chooses windows from patches of nearby nodes, reusing earlier ones, whose operators exist. All is collective."""
+class Windows(ABC):
+    """Chooses windows up to a size of `most`, reusing the `known` ones, whose operators exist. All is collective."""
 
-    SAVED, NODAL = (), ("_patch",)
+    SAVED = ()
 
-    def __init__(self, space: Space, matrix: Matrix) -> None:
-        self._space, self._matrix = space, matrix
-        self._most = space.size * (0.55 if space.mass else 0.2)  # a larger window does not pay
+    def __init__(self, most: float) -> None:
         self.known: list[Window] = []
-        self._last: tuple[Window, np.ndarray] | None = None
+        self._most, self._nodes = most, dict[Window, np.ndarray]()
+        self._table = np.zeros((0, 0), bool), np.zeros(0)  # their patches and sizes
 
+    @abstractmethod
     def mask(self, patches: np.ndarray) -> np.ndarray:
         """Which of this rank's nodes lie in a mask of patches."""
-        return patches[self._patch]
+
+    @abstractmethod
+    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
+        """A window with room around all but `least` of a positive measure, beyond one that `failed`; None for all."""
 
     def nodes(self, window: Window) -> np.ndarray:
         """This rank's nodes in a window."""
-        if self._last is None or self._last[0] is not window:
-            self._last = window, np.flatnonzero(self.mask(window.patches))
-        return self._last[1]
+        if window not in self._nodes:
+            if sum(map(len, self._nodes.values())) > 1e6:
+                self._nodes.clear()
+            self._nodes[window] = np.flatnonzero(self.mask(window.patches))
+        return self._nodes[window]
 
-    def choose(
-        self, weights: np.ndarray, least: float, failed: Window | None = None, loose: float = 4
-    ) -> Window | None:
-        """A window with room around all but `least` of a measure, and beyond one that `failed`; None for all.
-
-        An earlier window serves if it is at most `loose` times larger than need be.
-        """
-        space, size = self._space, abs(weights)
-        if total(space.comm, (size > least).sum()) > self._most / (1 if space.mass else 2):
+    def _smallest(self, wanted: np.ndarray, most: float, failed: Window | None) -> Window | None:
+        """Of the known windows that hold the wanted patches."""
+        if not self.known:
             return None
-        masses = total(space.comm, np.bincount(self._patch, size, len(self._sizes)))
-        order = np.argsort(masses)
-        core = np.ones(len(masses), bool)
-        core[order[np.cumsum(masses[order]) < least]] = False
-        distance = self._distance(core)
-        need = max(1.1 * self._sizes[core].sum(), 1.3 * failed.size if failed else 0, 8 * PATCH)
-        wanted = self._nearest(distance, min(need, 1.3 * self._sizes[core].sum()))
-        fits = [w for w in self.known if w.size <= loose * need and w.patches[wanted].all()]
-        fits = [w for w in fits if not failed or w.size > 1.1 * failed.size]
-        if fits:
-            return min(fits, key=lambda window: window.size)
-        patches = self._nearest(distance, 1.4 * need)
-        window = Window(patches, int(self._sizes[patches].sum()))
+        if len(self._table[1]) != len(self.known):
+            self._table = np.array([w.patches for w in self.known]), np.array([w.size for w in self.known])
+        patches, sizes = self._table
+        fits = (patches >= wanted).all(1) & (sizes > (1.1 * failed.size if failed else 0)) & (sizes <= most)
+        return self.known[np.where(fits, sizes, np.inf).argmin()] if fits.any() else None
+
+    def _new(self, window: Window, failed: Window | None) -> Window | None:
         if window.size > self._most or (failed and window.size <= failed.size):
             return None
         self.known.append(window)
         return window
+
+
+def _core(masses: np.ndarray, least: float) -> np.ndarray:
+    """The fewest patches that leave out less than `least`."""
+    order, core = np.argsort(masses), np.ones(len(masses), bool)
+    core[order[np.cumsum(masses[order]) < least]] = False
+    return core
+
+
+class Planes(Windows):
+    """On a grid a patch is a plane of nodes across one axis, or a band of nodes of like drift; a node needs all of its.
+
+    The fastest drift sets the length of a series. So a window without its empty corners counts as smaller.
+    """
+
+    def __init__(self, grid: Grid, generator: Generator) -> None:
+        super().__init__(0.8 * grid.size)
+        self._grid, spectrum = grid, generator.spectrum
+        slowest = max(spectrum.decay / 12, spectrum.swirl / 100, 1e-300)  # below that, diffusion sets the length
+        self._band = np.log((generator.bounds[1] / slowest).clip(1)) // np.log(BAND)
+        self._band, self._bands = self._band.astype(np.intp), int(largest(grid.comm, self._band.max(initial=0))) + 1
+        ends = np.cumulative_sum([*grid.shape, self._bands], include_initial=True).tolist()
+        self._parts = list(map(slice, ends, ends[1:]))
+
+    def mask(self, patches: np.ndarray) -> np.ndarray:
+        *planes, bands = (patches[part] for part in self._parts)
+        return self._grid.spread(planes).all(0) & bands[self._band]
+
+    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
+        grid = self._grid
+        masses = *grid.marginals(size[None]), total(grid.comm, np.bincount(self._band, size, self._bands))
+        cores = [_core(np.ravel(part), least / len(masses)) for part in masses]
+        wanted = self._around(cores, 1)
+        room = ROOM + min(CHANGE / max(wanted.size, 1), 1)
+        if window := self._smallest(
+            wanted.patches, 1.2 * room * max(wanted.size, failed.size if failed else 0), failed
+        ):
+            return window
+        window = self._around(cores, room)
+        if failed and window.size <= failed.size:
+            window = self._around([core | failed.patches[part] for core, part in zip(cores, self._parts)], 1.01)
+        return self._new(window, failed)
+
+    def _around(self, cores: list[np.ndarray], factor: float) -> Window:
+        """With `factor` times the nodes, and one more plane on each side; if above 1, with one more band."""
+        masks = [np.zeros_like(core) for core in cores]
+        for mask, core, line in zip(masks, cores, self._grid.lines):
+            planes = core.nonzero()[0]
+            reach = 1 + int(len(planes) * (factor ** (1 / self._grid.dimension) - 1) / 2)
+            mask.put(planes[:, None] + np.arange(-reach, reach + 1), True, "wrap" if line.periodic else "clip")
+        masks[-1][: cores[-1].nonzero()[0].max(initial=0) + 1 + (factor > 1)] = True
+        *counts, bands = map(np.count_nonzero, masks)
+        return Window(np.concatenate(masks), int(prod(counts) * BAND ** ((bands - self._bands) / 2)))
+
+
+class Patches(Windows):
+    """On a mesh a patch is a cluster of nearby nodes. A window grows along the mesh, and so not across a wall."""
+
+    NODAL = ("_patch",)
+
+    def __init__(self, space: Space, generator: Generator) -> None:
+        super().__init__(0.55 * space.size)
+        self._space, self._matrix = space, generator.matrix
+
+    def mask(self, patches: np.ndarray) -> np.ndarray:
+        return patches[self._patch]
+
+    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
+        comm = self._space.comm
+        if total(comm, (size > least).sum()) > self._most:
+            return None
+        core = _core(total(comm, np.bincount(self._patch, size, len(self._sizes))), least)
+        distance, held = self._distance(core), self._sizes[core].sum()
+        need = max(1.1 * held, 1.3 * failed.size if failed else 0, 8 * PATCH)
+        if window := self._smallest(self._nearest(distance, min(need, 1.3 * held)), 2 * need, failed):
+            return window
+        patches = self._nearest(distance, ROOM * need)
+        return self._new(Window(patches, int(self._sizes[patches].sum())), failed)
 
     def _nearest(self, distance: np.ndarray, nodes: float) -> np.ndarray:
         order = np.argsort(distance, kind="stable")
@@ -83,20 +160,13 @@ class Windows:
         return dijkstra(self._graph, indices=np.flatnonzero(core), min_only=True)
 
     @cached_property
-    def _points(self) -> np.ndarray:
-        """The nodes; on a grid, whose axes may differ in unit, within the unit box."""
-        space = self._space
-        ends = largest(space.comm, np.array([(sign * space.nodes).max(1, initial=-np.inf) for sign in (1, -1)]))
-        return space.nodes if space.mass else space.nodes / ends.sum(0)[:, None]
-
-    @cached_property
     def _patch(self) -> np.ndarray:
         """Each node's patch, from the leaves of a k-d tree."""
         from scipy.spatial import cKDTree
 
-        count = self._points.shape[1]
+        count = self._space.nodes.shape[1]
         patch, leaves = np.zeros(count, np.intp), 0
-        branches = [cKDTree(self._points.T, leafsize=PATCH).tree] if count else []
+        branches = [cKDTree(self._space.nodes.T, leafsize=PATCH).tree] if count else []
         while branches:
             branch = branches.pop()
             if branch.lesser is None:
@@ -114,7 +184,7 @@ class Windows:
     def _graph(self) -> sparse.csr_array:
         """The distances between the centres of patches that the generator joins."""
         comm, rows, halo, count = self._space.comm, self._matrix.rows, self._matrix.halo, len(self._sizes)
-        centres = total(comm, np.array([np.bincount(self._patch, x, count) for x in self._points])) / self._sizes
+        centres = total(comm, np.array([np.bincount(self._patch, x, count) for x in self._space.nodes])) / self._sizes
         there = halo.extend(self._patch).astype(int)[np.searchsorted(halo.columns, rows.indices)]
         here = np.repeat(self._patch, np.diff(rows.indptr))
         pairs = joined(comm, np.unique((here * count + there)[here != there]))

@@ -20,6 +20,7 @@ from zakai.errors import InputError, Refusal
 from zakai.operators.layout import BoxLayout
 from zakai.operators.space import Unseen
 from zakai.sweeps import excerpts
+from zakai.sweeps.flow import Flow
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.refinement import Refinement, log
@@ -199,12 +200,14 @@ class Control[T](Refinement):
         if found.rows is None:
             return [], found
         aim, finest = ACCEPT * self.tolerance, excerpts.finest(self.resolution, sweep)
-        space = cache(lambda: finest.layout.space(finest.degree))
+        space, flows = cache(lambda: finest.layout.space(finest.degree)), list[Flow]()
 
         def solve(problem: Problem, ends: excerpts.Ends, doubt: float) -> tuple[T, np.ndarray]:
             ends.give(third := self._guard(lambda: finest.sweep(problem, self.solver, False, space()), finest))
+            if flows:
+                third.flow.inherit(flows.pop())
             part = self._guard(lambda: self.solve(third), finest)
-            third.flow.release()
+            flows.append(third.flow)
             errors = self._distance(fine, part, third).rows
             if errors is None or not excerpts.settles(doubt, errors.max(), aim):
                 near = (
@@ -217,6 +220,8 @@ class Control[T](Refinement):
             return part, errors
 
         parts, error = excerpts.mend(rough, sweep, found.rows, aim, self.stretches, solve)
+        for flow in flows:
+            flow.release()
         log.info("%d stretches solved again: error %.2g", len(parts), error)
         return parts, replace(found, error=error if error <= aim else min(max(found.error / 3, 1.5 * aim), 10 * aim))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import exp
@@ -11,24 +10,24 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.operators.dense import Dense
+from zakai.operators.dense import MAX_SIZE, Dense
 from zakai.operators.generator import Generator
+from zakai.operators.grid import Grid
 from zakai.operators.propagator import Propagator
 from zakai.operators.space import Space
-from zakai.operators.window import Window, Windows
+from zakai.operators.window import Patches, Planes, Window, Windows
 from zakai.parallel import total
 from zakai.sweeps import tails
-from zakai.sweeps.brakes import Brakes
 from zakai.sweeps.restart.state import capture
 from zakai.sweeps.runs import Passage, Run, find_runs
 from zakai.sweeps.stages import Stages
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
-BRAKED = 1000  # the same on a grid, where brakes may serve instead
+GRIDDED = 1000  # the same on a grid in two or three dimensions, with one generator
 KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse; a third if all are factored
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
-COMPILED = 30_000  # events that repay loading the compiled loop
+COMPILED = 500  # events that repay loading the compiled loop
 
 
 def propagator_for(
@@ -61,19 +60,18 @@ class Flow(Stages):
     outside stands still: it is still weighed, and the window grows to take it in if it gains weight.
     """
 
-    SAVED, NODAL = ("surprise", "foresight", "leaks", "_levels", "_level", "_waste"), ("_reach",)
+    SAVED, NODAL = ("surprise", "foresight", "leaks", "_waste"), ("_reach",)
 
     def __init__(
         self, space: Space, timeline: Timeline, depth: float, surprise: np.ndarray, options: Mapping[str, Any]
     ) -> None:
         super().__init__(space, timeline)
         self.depth, self.surprise, self._options = depth, surprise, options
-        large = space.size >= (WINDOWED if space.mass or space.dimension == 1 else BRAKED)
+        large = space.size >= (WINDOWED if space.mass or space.dimension == 1 or not self.constant else GRIDDED)
         self.windowed = large and not space.states and not timeline.problem.varying and len(timeline) > 8
-        self._levels, self._level = np.zeros(len(timeline), np.int8), 0  # of the brakes
         self.windows: dict[int, Window | None] = {}
         self.leaks = np.zeros(len(timeline))  # the mass that left each window
-        self._propagators: dict[tuple[int, Window | int], Dense | Propagator] = {}
+        self._propagators: dict[tuple[int, Window | None], Dense | Propagator] = {}
         self._window: Window | None = None
         self._waste, self._worst = 0, surprise.max()  # a vast surprise may call back mass from long before
         self._passage: Passage | None = None
@@ -88,18 +86,15 @@ class Flow(Stages):
         """An event's propagator on a window, and the time to run it for."""
         (stage, factor), timeline = self.stage(event), self.timeline
         time = factor * timeline.gap[event]
-        level, varying = int(self._levels[event]), timeline.problem.varying
-        key = stage, window or level
+        key, varying = (stage, window), timeline.problem.varying
         found = self._propagators.pop(key, None)
         if found is None:
-            generator = self.generator(stage)
             if window:
-                keep = self._windows.mask(window.patches)
-                found = Propagator(generator.restrict(keep), self.depth, len(timeline) // 20 + 1, self._options)
-            elif level:
-                assert self._brakes
-                found = Propagator(self._brakes.generator(level), self.depth, len(timeline), self._options)
+                whole = self.propagator(event)[0]
+                assert isinstance(whole, Propagator)
+                found = whole.within(self._windows.mask(window.patches))
             else:
+                generator = self.generator(stage)
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
                 gaps = timeline.gap[stage : stage + (1 if varying else few)]
                 compiled = varying and len(timeline) > 200 and not (self.space.mass or self.space.states)
@@ -123,7 +118,7 @@ class Flow(Stages):
         if window is None:
             return propagator.advance(vectors, *step)
         nodes, vectors = self._windows.nodes(window), vectors.copy()
-        vectors[..., nodes] = propagator.advance(vectors[..., nodes], *step)
+        vectors.T[nodes] = propagator.advance(vectors.take(nodes, -1), *step).T
         return vectors
 
     def repeat(self, event: int, vector: np.ndarray, forward: bool) -> np.ndarray:
@@ -157,80 +152,63 @@ class Flow(Stages):
     def explore(self, event: int, weights: np.ndarray, again: bool = False) -> np.ndarray:
         """Advance a law for the first time, or `again` more deeply, on a window from which hardly any of it escapes."""
         run, passage = self._runs.get(event), self._passage
-        if run and event == run.events[0]:
-            self._passage = self._settle(run.events, weights, lambda: self._pass(run, weights, True))
-        elif run and passage and again:
-            self._passage = self._settle(run.events, passage.start, lambda: self._pass(run, passage.start, True))
+        if run and (event == run.events[0] or (passage and again)):
+            start = passage.start if passage and event != run.events[0] else weights
+
+            def attempt() -> np.ndarray | None:
+                self._passage = self._pass(run, start, True)
+                return self._passage.after(run.events[-1]) if self._passage else None
+
+            self._settle(run.events, start, attempt)
         if run and self._passage and event in self._passage.order:
             ahead = self._passage.after(event) if event == run.events[0] else self.repeat(event, weights, True)
         elif self.windowed and self.timeline.gap[event] > 0:
-            events = range(event, event + 1)
-            if (window := self._fitting(weights, least := self._least(events))) is None:
-                self.windows[event], self.leaks[event] = None, 0
-                self._window, self._reach = None, self._braked(event, weights, least)
-                return self._reach
-
-            def attempt() -> Passage:
-                return Passage(events, weights, slice(None), self.advance(event, weights, True)[None])
-
-            alone = self._settle(events, weights, attempt, window)
-            ahead = alone.rows[0]  # type: ignore[union-attr]
+            return self._settle(range(event, event + 1), weights, lambda: self.advance(event, weights, True))
         else:
             return self.advance(event, weights, True)
         self.leaks[event] = total(self.space.comm, weights.sum() - ahead.sum()) if self.windows.get(event) else 0
         return ahead
 
-    def _braked(self, event: int, weights: np.ndarray, least: float) -> np.ndarray:
-        """Advance on the whole space, braking as hard as the law allows."""
-        kept = False
-        while self._brakes and not kept:
-            self._levels[event] = level = self._brakes.usable(self._level, self.timeline.gap[event])
-            ahead = self.advance(event, weights, True)
-            kept, after = self._brakes.next(self._level, weights, ahead, least)
-            kept, self._level = kept or not level, after
-        return ahead if kept else self.advance(event, weights, True)
-
     def _least(self, events: range) -> float:
         """The mass that these events may neglect."""
         return exp(-self.depth - (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
 
-    def _fitting(self, weights: np.ndarray, least: float) -> Window | None:
+    def _fitting(self, event: int, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
-        window = self._window
-        small = not self.windowed or self.space.size < WINDOWED * (3 if self._level else 1)
-        if small or least < 1e-13:  # rounding would hide so small a leak
+        window, meshed, comm = self._window, bool(self.space.mass), self.space.comm
+        if not self.windowed or least < 1e-13:  # rounding would hide so small a leak
             return None
         if window is None:
             self._waste += 1
-            if self._waste % (4 if self.space.mass or self._waste < 32 else 128) != 1:
+            if self._waste % (4 if meshed or self._waste < 32 else 16) != 1 or self._dense:
                 return None
         size = abs(weights)
-        reach = size if self._reach is None else np.maximum(size, abs(self._reach))
-        if window is None:
-            window = self._windows.choose(reach, least)
-            self._waste *= window is None
+        left = total(comm, size.sum() - size[self._windows.nodes(window)].sum()) if window else np.inf
+        if left < 4 * least and window and not meshed and event % (8 if window.size > 2000 else 32):
             return window
-        inside = size[self._windows.nodes(window)].sum()
-        left, held = total(self.space.comm, [size.sum() - inside, (reach > least / 8).sum()])
-        if left > 4 * least or window.size > 2 * held + 500:
-            window = self._windows.choose(reach, least, loose=1.8)
+        reach = size if self._reach is None else np.maximum(size, abs(self._reach))
+        if window and meshed and left < 4 * least and window.size < 2 * total(comm, (reach > least / 8).sum()) + 500:
+            return window
+        window = self._windows.choose(reach, least)
+        self._waste *= window is None
         return window
 
-    def _settle(
-        self, events: range, weights: np.ndarray, attempt: Callable[[], Passage | None], window: Window | None = None
-    ) -> Passage | None:
-        """Make an attempt at some events on ever larger windows, until the leak is small."""
+    def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Any]) -> Any:
+        """Make an attempt at the law after some events on ever larger windows, until the leak is small."""
         least = self._least(events)
-        window = window or self._fitting(weights, least)
+        window, failed = self._fitting(events[0], weights, least), None
         while True:
             self.windows |= dict.fromkeys(events, window)
-            if (passage := attempt()) is None:
+            if (ahead := attempt()) is None:
                 return None
-            ahead = passage.after(events[-1])
-            if window is None or abs(total(self.space.comm, weights.sum() - ahead.sum())) < least:
-                self._window, self._reach = window, ahead
-                return passage
-            window = self._windows.choose(np.maximum(abs(weights), abs(ahead)), least, failed=window)
+            leak = total(self.space.comm, weights.sum() - ahead.sum()) if window else 0
+            if abs(leak) < least or window is None:
+                self._window, self._reach, self.leaks[events[-1]] = window, ahead, leak
+                return ahead
+            # The law may only have moved on. After that the window must grow.
+            reach = np.maximum(abs(weights), abs(ahead))
+            moved = window if failed else self._windows.choose(reach, least)
+            window, failed = self._windows.choose(reach, least, window) if moved is window else moved, window
 
     def deepen(self, event: int, surprise: float) -> bool:
         """Learn an event's surprise. True if it was advanced too shallowly for that, and should be again."""
@@ -280,14 +258,13 @@ class Flow(Stages):
         return self._windows.mask(np.any([w.patches for w in windows if w], axis=0))
 
     @cached_property
-    def _brakes(self) -> Brakes | None:
-        space = self.space
-        suits = self.constant and not space.mass and space.dimension > 1 and space.size < KEPT * space.comm.size / 4
-        return Brakes(self.generator(0)) if suits and isinstance(self.propagator(0)[0], Propagator) else None
+    def _dense(self) -> bool:
+        return self.space.size <= MAX_SIZE and isinstance(self.propagator(0)[0], Dense)
 
     @cached_property
     def _windows(self) -> Windows:
-        return Windows(self.space, self.space.mass or self.generator(self.stage(self.timeline.moved)[0]).matrix)
+        generator = self.generator(self.stage(self.timeline.moved)[0])
+        return Planes(self.space, generator) if isinstance(self.space, Grid) else Patches(self.space, generator)
 
     @cached_property
     def foresight(self) -> np.ndarray:
@@ -305,14 +282,14 @@ class Flow(Stages):
     @property
     def unforeseen(self) -> np.ndarray:
         """By how many e-folds each event's surprise has passed the foresight of the steps before it."""
-        local = self.space.mass or any(self.windows.values()) or self._levels.any()
+        local = self.space.mass or any(self.windows.values())
         return self.surprise - (self.foresight if local else DEEPEST)
 
     @cached_property
     def compiled(self) -> tuple[np.ndarray, np.ndarray] | None:
         """If a compiled loop will pay: its dense matrices, and the row of them that each event applies."""
         gaps = self.timeline.gap
-        if not self.constant or self.space.size > 300 or len(gaps) < (200 if "numba" in sys.modules else COMPILED):
+        if not self.constant or self.space.size > 300 or len(gaps) < COMPILED:
             return None
         dense = self.propagator(0)[0]
         if not isinstance(dense, Dense):

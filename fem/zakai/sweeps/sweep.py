@@ -16,6 +16,7 @@ import numpy as np
 
 from zakai.descriptions.solver import Solver
 from zakai.errors import Refusal
+from zakai.operators.native import Kernel
 from zakai.operators.space import Space, constants
 from zakai.parallel import largest, total
 from zakai.sweeps.block import Block
@@ -245,12 +246,11 @@ class Sweep:
         while rows:
             event = events[rows[0]] + (not forward)
             if flow.compiled and (forward or (event <= self.timeline.last and not self._pull)):
-                from zakai.operators.kernels import recur
-
                 low, high, vector = min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1, vector.copy()
                 pieces = flow.compiled[1][events.start + (not forward) :][low:high]
                 arrays = (array[low:high] for array in (block.weight, out, totals))
-                rows = rows[recur(self._matrices[forward], pieces, vector, *arrays, forward, LEAST, floor) :]
+                recur, room = Kernel("recur", self._matrices[forward], len(vector)), np.empty((2, len(vector)))
+                rows = rows[recur(pieces, *pieces.shape, vector, *room, *arrays, forward, LEAST, float(floor)) :]
                 if not rows:
                     break
                 event = events[rows[0]] + (not forward)
