@@ -251,3 +251,12 @@ def test_exit_statuses(end, status, tmp_path):
     """)
     done = subprocess.run(["zakai", "condition", "case.toml", "--out", "out"], cwd=tmp_path, capture_output=True)
     assert done.returncode == status and b"Traceback" not in done.stderr and (not status or b"end: " in done.stderr)
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-4])
+def test_noise_that_fades_out_on_the_walls(tolerance):
+    """Wright and Fisher's diffusion survives with the chance 6x(1 − x)e^(−t), up to e^(−6t), and ends up uniform."""
+    model = Diffusion(Box([[0, 1]]), sigma="sqrt(x*(1 - x))", prior=Point([0.5]), boundary="absorbing")
+    found = zakai.condition(model, 4, times=[4], tolerance=tolerance)
+    assert abs(found.log_evidence - np.log(1.5) + 4) < tolerance
+    assert abs(found.law.sd[-1, 0] * 12**0.5 - 1) < tolerance

@@ -190,3 +190,11 @@ def test_a_result_is_saved_and_loaded(tmp_path):
 def test_bad_and_hopeless_problems(model, keys, error, words):
     with pytest.raises(error, match=words):
         zakai.eigen(model, **keys)
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-6])
+def test_noise_that_fades_out_on_the_walls(tolerance):
+    """Wright and Fisher's diffusion, whose quasi-stationary law is uniform."""
+    found = zakai.eigen(killed(Box([[0, 1]]), sigma="sqrt(x*(1 - x))"), 3, tolerance=tolerance)
+    np.testing.assert_allclose(found.rates, [1, 3, 6], rtol=tolerance)
+    assert abs(found.quasi_stationary.sd[0, 0] * 12**0.5 - 1) < tolerance

@@ -21,9 +21,10 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
-from zakai.methods.probes import as_probes, clear_of, open_sides
+from zakai.methods.probes import as_probes, clear_of, open_sides, understatement
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 from zakai.operators.meshing.grading import graded
+from zakai.operators.space import constants
 
 MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7
 ACCEPT = 0.8  # the share of the tolerance within which two solutions must agree
@@ -151,7 +152,7 @@ class _Search:
         """The same on every rank. At a corner each degree gains little, so more is left than two degrees differ by."""
         bulk, at_probes = coarse.layout.comm.bcast(coarse.errors(fine))
         safety = max(coarse.degree / 2, 1.5) if isinstance(coarse.layout, MeshLayout) else 1.0
-        return safety * bulk, at_probes
+        return max(safety, understatement(self.model, fine.space, constants(self.model))) * bulk, at_probes
 
     def _wider(self, coarse: Solution) -> Solution | None:
         layout = coarse.layout
