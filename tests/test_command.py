@@ -78,6 +78,13 @@ def test_a_request_that_the_command_does_not_meet_is_named():
     assert "unused" not in zakai.run_case("smooth", "chain.toml", "out", keys) and "paths" in zakai.load("out").tables
     summary = zakai.run_case("simulate", "chain.toml", "out", keys | {"output.paths": 0, "output.times": 0})
     assert set(summary["unused"]) == {"output.expectations", "output.times"}
+    assert list(zakai.run_case("eigen", "chain.toml", "out", {"output.times": 1})["unused"]) == ["output.times"]
+
+
+def test_a_horizon_is_a_time_and_may_be_0():
+    keys = {"model.start": -2, "condition.horizon": 0, "condition.end": 1, "output.picture": False}
+    chance = ([0.25, 0.75] @ expm(2 * np.array([[-0.3, 0.3], [0.8, -0.8]])))[1]
+    assert zakai.run_case("condition", "chain.toml", "out", keys)["log_evidence"] == pytest.approx(np.log(chance))
 
 
 def test_every_output_key_is_a_setting_or_has_its_commands():

@@ -63,6 +63,8 @@ def run_case(
 def _unused(command: str, output: Mapping[str, Any]) -> dict[str, list[str]]:
     """The requests that a command does not meet, each with the commands that do."""
     asked = {key: givers(key) for key, value in output.items() if value not in ([], {}, 0 if key == "paths" else None)}
+    if command == "eigen" and "times" in asked and "paths" not in asked:
+        asked["times"].remove(command)
     return {f"output.{key}": others for key, others in asked.items() if others and command not in others}
 
 

@@ -231,6 +231,13 @@ def number(value: Any, label: str, positive: bool = False) -> float:
     return float(value)
 
 
+def horizon_after(start: float, horizon: Any) -> float:
+    """A horizon that comes after the start, or an error that names both."""
+    if (horizon := number(horizon, "horizon")) <= start:
+        raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
+    return horizon
+
+
 def whole_number(value: Any, label: str, least: int = 0, most: float = math.inf) -> int:
     """A whole number within bounds, or an error that names it."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from zakai.command.case import Case
     from zakai.methods.output.report import Report
 
-GIVES = ("times", "probes", "paths")
+GIVES = ("times", "probes", "paths")  # the times are those of the paths
 
 
 def run(case: Case, report: Report) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from zakai.descriptions.field import Field, number, numbers
+from zakai.descriptions.field import Field, horizon_after, numbers
 from zakai.descriptions.model import Model, Point
 from zakai.descriptions.observations import require_kinds
 from zakai.descriptions.solver import Solver
-from zakai.errors import InputError
 from zakai.methods.conditioning.results import Conditioned
 from zakai.methods.conditioning.transform import TIMES, transform
 from zakai.methods.paths import check_request
@@ -44,9 +43,7 @@ def condition(
     """
     require_kinds(model)
     began, solver = time.perf_counter(), Solver.of(solver, tolerance)
-    start, horizon = model.start or 0.0, number(horizon, "horizon")
-    if horizon <= start:
-        raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
+    horizon = horizon_after(start := model.start or 0.0, horizon)
     times = np.unique(numbers(times, "times"))
     times = times if len(times) else np.linspace(start, horizon, 2 * TIMES - 1 if paths else TIMES)
     problem = Problem(

@@ -61,6 +61,9 @@ def _formulas(source: Any, label: str, channels: int, model: Model, means: Mappi
             raise InputError(
                 f"{label}: {field} depends on the state, which a control cannot see; use the filter's means"
             )
+        if label == "feedback" and not means and (unknown := field.names - {"t", *model.parameters}):
+            name = min(unknown)
+            raise InputError(f"feedback: unknown name '{name}'; define it in means, like {{ {name} = \"x\" }}")
         field.require([*model.parameters, *means], 0)
     return fields
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, named_fields, number, numbers, whole_number
+from zakai.descriptions.field import Field, horizon_after, named_fields, numbers, whole_number
 from zakai.descriptions.model import Model
 from zakai.descriptions.observations import Path, require_kinds
 from zakai.descriptions.solver import Solver
@@ -107,10 +107,8 @@ def _problem(model: Model, sensor: Path, horizon: float | None, probed: list[Fie
     """The problem of the sensor without its data."""
     if horizon is None and not len(sensor.times):
         raise InputError("horizon: without data there is no last time; give one")
-    horizon = float(sensor.times[-1]) if horizon is None else number(horizon, "horizon")
     start = model.start if model.start is not None else float(sensor.times[0]) if len(sensor.times) else 0.0
-    if horizon <= start:
-        raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
+    horizon = horizon_after(start, float(sensor.times[-1]) if horizon is None else horizon)
     bare = Path(h=sensor.h, noise=sensor.noise) if isinstance(sensor, Path) else sensor
     problem = Problem(model.replace(start=start), bare, np.array([horizon]), probed=probed)
     require_sensor(problem, "the dual problem")

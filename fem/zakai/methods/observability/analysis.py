@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import AXES, Field, named_fields, number, whole_number
+from zakai.descriptions.field import AXES, Field, horizon_after, named_fields, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, require_kinds
 from zakai.descriptions.solver import Solver
@@ -62,8 +62,8 @@ def observability(
     With an `other_prior` comes the KL divergence between the two priors' laws of Z, sampled with a `seed`.
     """
     require_kinds(model, sensor)
-    began, solver, horizon = time.perf_counter(), Solver.of(solver, tolerance), number(horizon, "horizon")
-    named = named_fields(measures, "measures")
+    began, solver = time.perf_counter(), Solver.of(solver, tolerance)
+    horizon, named = horizon_after(model.start or 0.0, horizon), named_fields(measures, "measures")
     comm = MPI.COMM_SELF if model.states else MPI.COMM_WORLD
     problem = Problem(model, sensor, np.array([horizon]), horizon, probed=list(named.values()), comm=comm)
     _require(problem, modes, solver)

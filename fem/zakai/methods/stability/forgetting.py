@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.descriptions.field import Field, number, numbers, whole_number
+from zakai.descriptions.field import Field, horizon_after, number, numbers, whole_number
 from zakai.descriptions.model import Chain, Diffusion, Model, Point
 from zakai.descriptions.observations import Path, Samples, require_kinds
 from zakai.descriptions.solver import Solver
@@ -95,9 +95,8 @@ def stability(
 def _problem(model: Model, sensor: Path | Samples, horizon: float, times: Any, step: float | None) -> Problem:
     if not isinstance(sensor, Path | Samples) or len(sensor.times) or "log_likelihood" in getattr(sensor, "extras", {}):
         raise InputError("sensor: expected a Path or Samples with h and noise alone, without data or log_likelihood")
-    start, horizon, times = model.start or 0.0, number(horizon, "horizon"), np.unique(numbers(times, "times"))
-    if horizon <= start:
-        raise InputError(f"horizon: {horizon:g} must come after the start, {start:g}")
+    start, times = model.start or 0.0, np.unique(numbers(times, "times"))
+    horizon = horizon_after(start, horizon)
     even = np.linspace(start, horizon, ROWS + 1)
     even[1:-1] = snapped(even[1:-1], np.union1d(times, [horizon]), horizon - start)
     problem = Problem(model.replace(start=start), sensor, np.union1d(even, times), horizon)
@@ -112,7 +111,9 @@ def _problem(model: Model, sensor: Path | Samples, horizon: float, times: Any, s
 
 def _require(problem: Problem, names: list[str], paths: int | None, seed: int) -> None:
     known = (*DIVERGENCES, "data")
-    for name in [name for name in names or [""] if name not in known]:
+    if not names:
+        raise InputError(f"divergences: the list is empty; choose from {', '.join(known)}")
+    for name in [name for name in names if name not in known]:
         raise InputError(f"divergences: unknown name {name!r}; {suggest(str(name), known)}")
     absorbs = "absorbing" in getattr(problem.model, "boundary", {}).values()
     if "data" in names and (absorbs or not isinstance(problem.observations, Path)):
