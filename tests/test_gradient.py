@@ -146,17 +146,18 @@ def test_ranks_may_each_have_a_likelihood_of_their_own():
     np.testing.assert_allclose(on_ranks(2, on_each_rank_alone, seconds=100), [on_each_rank_alone()] * 2, rtol=1e-9)
 
 
-@pytest.mark.parametrize("nodes", [np.arange(700), np.arange(50, 600, 2)], ids=["along diagonals", "on a window"])
-def test_outer_products_on_a_pattern_match_the_dense_ones(nodes):
-    band = sparse.diags_array([1.0] * 4, offsets=[-30, -1, 0, 2], shape=(700, 700))
-    pattern = band.toarray() * (RNG.random((700, 700)) < 0.8)
+@pytest.mark.parametrize("along", [True, False], ids=["diagonals", "scattered"])
+@pytest.mark.parametrize("nodes", [np.arange(700), np.r_[50:300, 320:600], np.array([7])], ids=["all", "some", "one"])
+def test_outer_products_on_a_pattern_match_the_dense_ones(along, nodes):
+    band = sparse.diags_array([1.0] * 3, offsets=[-30, -1, 2], shape=(700, 700)).toarray()
+    pattern = band * (RNG.random((700, 700)) < 0.8) if along else 1.0 * (RNG.random((700, 700)) < 0.01)
     products = Products(Matrix(MPI.COMM_SELF, sparse.csr_array(pattern)))
-    sums, (left, right) = products.zeros(), RNG.normal(size=(2, 15, 710))[:, :, 3 : 3 + len(nodes)]
+    sums, (left, right) = np.zeros(products.rows.nnz), RNG.normal(size=(2, 15, 710))[:, :, 3 : 3 + len(nodes)]
     products.add(sums, left, right, nodes)
     expected = np.zeros((700, 700))
     expected[np.ix_(nodes, nodes)] = left.T @ right[::-1]
-    assert sums[1].any() == (len(nodes) == 700)
-    np.testing.assert_allclose(products.matrix(sums).toarray(), expected * pattern, atol=1e-13)
+    assert products.along == along
+    np.testing.assert_allclose(sums, expected[pattern > 0], atol=1e-13)
 
 
 def test_a_gap_too_long_to_store_is_halved(monkeypatch):

@@ -27,12 +27,15 @@ def outer(
 
 @compiled
 def diagonals(
-    runs: np.ndarray, sums: np.ndarray, count: int, left: np.ndarray, down: int, right: np.ndarray, up: int
-) -> None:
+    runs: np.ndarray, places: np.ndarray, entries: np.ndarray, sums: np.ndarray, count: int,
+    left: np.ndarray, down: int, right: np.ndarray, up: int,
+) -> None:  # fmt: skip
     """Add Σ left_k ⊗ right_(count−1−k) along diagonals. Both are flat, with rows that begin `down` and `up` apart.
 
-    A run is its first row, its first column, its length, and its place in `sums`.
+    A run is its first row, its first column, its length, and its place along all runs. What is found at `places`
+    goes to those `entries` of `sums`.
     """
+    found = np.zeros(runs[-1, 2] + runs[-1, 3] if len(runs) else 0)
     for k in range(0, count, DEEP):
         for run in range(len(runs)):
             row, column, place = runs[run, 0] + k * down, runs[run, 1] + (count - 1 - k) * up, runs[run, 3]
@@ -41,9 +44,11 @@ def diagonals(
                     dot = 0.0
                     for j in range(DEEP):
                         dot += left[np.uint64(row + j * down + i)] * right[np.uint64(column - j * up + i)]
-                    sums[np.uint64(place + i)] += dot
+                    found[np.uint64(place + i)] += dot
             else:
                 for j in range(count - k):
                     for i in range(runs[run, 2]):
                         dot = left[np.uint64(row + j * down + i)] * right[np.uint64(column - j * up + i)]
-                        sums[np.uint64(place + i)] += dot
+                        found[np.uint64(place + i)] += dot
+    for i in range(len(entries)):
+        sums[entries[i]] += found[places[i]]

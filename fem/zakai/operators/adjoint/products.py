@@ -4,48 +4,59 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from scipy import sparse
 
 from zakai.operators.matrix import Matrix
 
 CHUNK = 256  # rows whose diagonals are summed together, so that their factors stay in cache
 HOLE = 16  # missing entries that a run along a diagonal passes over
 LONG = 16  # entries in an average run, from which runs pay
+KEPT = 4e6  # entries in all the windows whose runs are kept
 
 
 class Products:
     """Sums on the entries of a `pattern`: along its diagonals where those are long, as on a grid. All is collective."""
 
     def __init__(self, pattern: Matrix) -> None:
-        self._pattern, rows = pattern, pattern.rows
-        self._columns = rows.indices if pattern.comm.size == 1 else np.searchsorted(pattern.halo.columns, rows.indices)
-        self._runs, self._places = _runs(np.repeat(np.arange(pattern.width), np.diff(rows.indptr)), self._columns)
-        self.along = LONG * len(self._runs) < rows.nnz
+        self.rows, self._halo = pattern.rows, pattern.halo if pattern.comm.size > 1 else None
+        self._columns = np.searchsorted(self._halo.columns, self.rows.indices) if self._halo else self.rows.indices
+        self._owners = np.repeat(np.arange(pattern.width), np.diff(self.rows.indptr))
+        self.along = LONG * len(_runs(self._owners, self._columns)[0]) < self.rows.nnz
+        self._windows: dict[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def zeros(self) -> tuple[np.ndarray, np.ndarray]:
-        """Room for the sums by entry, and for those along diagonals."""
-        return np.zeros(len(self._columns)), np.zeros(self._runs[:, 2].sum() * self.along)
-
-    def add(self, sums: tuple[np.ndarray, np.ndarray], left: np.ndarray, right: np.ndarray, nodes: np.ndarray) -> None:
-        """Add Σ left_k ⊗ right_(−1−k), for rows on some of this rank's nodes."""
+    def add(self, sums: np.ndarray, left: np.ndarray, right: np.ndarray, nodes: np.ndarray) -> None:
+        """Add Σ left_k ⊗ right_(−1−k) to the entries' `sums`, for rows on some of this rank's nodes."""
         from zakai.operators.adjoint.kernels import diagonals, outer
 
-        pattern, reached = self._pattern, nodes
-        if pattern.comm.size > 1:
-            whole = np.zeros((len(right), pattern.width))
+        if self._halo:
+            whole = np.zeros((len(right), self._halo.width))
             whole[:, nodes] = right
-            right, reached = np.array([pattern.halo.extend(row) for row in whole]), np.arange(len(pattern.halo.columns))
-        if self.along and len(nodes) == pattern.width:
-            diagonals(self._runs, sums[1], len(left), *_flat(left), *_flat(right))
+            right = np.array([self._halo.extend(row) for row in whole])
+        if not len(nodes):
             return
-        place = np.full(max(pattern.width, len(reached)), -1)
-        place[reached] = np.arange(len(reached))
-        outer(pattern.rows.indptr, self._columns, sums[0], nodes, place, left.T.copy(), right[::-1].T.copy())
+        if self.along:
+            diagonals(*self._window(nodes), sums, len(left), *_flat(left), *_flat(right))
+        else:
+            outer(self.rows.indptr, self._columns, sums, nodes, self._reach(nodes), left.T.copy(), right[::-1].T.copy())
 
-    def matrix(self, sums: tuple[np.ndarray, np.ndarray]) -> sparse.csr_array:
-        """This rank's rows of the sums."""
-        rows, entries = self._pattern.rows, sums[0] + sums[1][self._places] if self.along else sums[0]
-        return sparse.csr_array((entries, rows.indices, rows.indptr), shape=rows.shape)
+    def _reach(self, nodes: np.ndarray) -> np.ndarray:
+        """Each column's place in a right factor, or −1."""
+        return np.arange(len(self._halo.columns)) if self._halo else _places(nodes, self.rows.shape[0])
+
+    def _window(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The runs among some nodes; and for each entry there, its place along them and in the pattern."""
+        if (key := nodes.tobytes()) not in self._windows:
+            if sum(len(entries) for *_, entries in self._windows.values()) > KEPT:
+                self._windows.clear()
+            rows, columns = _places(nodes, self.rows.shape[0])[self._owners], self._reach(nodes)[self._columns]
+            entries = np.flatnonzero((rows >= 0) & (columns >= 0))
+            self._windows[key] = *_runs(rows[entries], columns[entries]), entries
+        return self._windows[key]
+
+
+def _places(nodes: np.ndarray, count: int) -> np.ndarray:
+    places = np.full(count, -1)
+    places[nodes] = np.arange(len(nodes))
+    return places
 
 
 def _runs(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

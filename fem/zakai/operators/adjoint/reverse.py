@@ -14,6 +14,7 @@ from zakai.operators.series import Series, coefficients
 from zakai.parallel import total
 
 STORED = 2e7  # numbers a rank in the forward terms of one gap; beyond that the gap is halved
+REUSED = 2**24  # bytes
 
 
 class SeriesAdjoint:
@@ -23,7 +24,9 @@ class SeriesAdjoint:
     """
 
     def __init__(self, products: Products) -> None:
-        self._products, self._sums = products, products.zeros()
+        self._products, self._sums = products, np.zeros(products.rows.nnz)
+        # Once glibc has freed a block this large, it reuses the terms' memory and does not map it anew for each gap.
+        np.empty(REUSED, np.uint8)
 
     def pull(
         self,
@@ -66,8 +69,8 @@ class SeriesAdjoint:
 
     def collect(self) -> sparse.csr_array:
         """This rank's rows of S so far; it starts again from 0."""
-        sums, self._sums = self._sums, self._products.zeros()
-        return self._products.matrix(sums)
+        rows, sums, self._sums = self._products.rows, self._sums, np.zeros_like(self._sums)
+        return sparse.csr_array((sums, rows.indices, rows.indptr), shape=rows.shape)
 
 
 def _driven(
