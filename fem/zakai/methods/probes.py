@@ -13,7 +13,7 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.operators.layout import BoxLayout
 from zakai.operators.space import Space
-from zakai.parallel import largest, total
+from zakai.parallel import total
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.resolution import Resolution, first_resolution, is_fixed
 
@@ -58,18 +58,6 @@ def walled(space: Space, points: np.ndarray, label: str) -> list[str]:
     """Those of the points (m, d) that lie on an absorbing wall, in words. Collective."""
     inside = total(space.comm, abs(space.probes(points, label=label)) @ space.alive) if len(points) else np.zeros(0)
     return [", ".join(f"{c:.10g}" for c in point) for point in points[inside < 1e-11]]
-
-
-def understatement(model: Model, space: Space, values: Values) -> float:
-    """How many times the error of a degree may exceed its difference from the degree below. Collective.
-
-    Where the noise fades out on an absorbing wall, the density does not fall to 0 there, and errors go like degree⁻².
-    """
-    if not isinstance(model, Diffusion) or not model.sigma.axes:
-        return 1.0
-    noise = space.sample(lambda x: np.square(model.sigma_at(x, values)).sum(1))
-    faint = noise < 1e-12 * largest(space.comm, noise.max(1, initial=0))[:, None]
-    return max(space.degree / 2, 1.0) if total(space.comm, faint[:, ~space.alive].sum()) else 1.0
 
 
 class Gauge:

@@ -31,6 +31,10 @@ class Dense:
         self.q = generator.matrix.rows if few else generator.dense()
         self.norm = float(abs(self.q).sum(1).max())
 
+    @property
+    def bulk(self) -> int:
+        return self.generator.size
+
     @staticmethod
     def cost(generator: Generator, depth: float, gaps: np.ndarray, steps: int) -> float:
         """A rough cost in seconds of `steps` steps over these distinct gaps."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 import basix
 import numpy as np
@@ -16,6 +17,7 @@ from scipy import sparse
 
 from zakai.operators.generator import Generator, peclet
 from zakai.operators.matrix import Inverse, Matrix, scale_rows
+from zakai.operators.native import host
 from zakai.operators.space import Continuum, Density, Sketch, outside
 from zakai.parallel import largest, together
 
@@ -41,29 +43,37 @@ class Elements(Continuum):
         self.alive[stopped[stopped < owned]] = False
         self._corners = mesh.geometry.x[mesh.geometry.dofmaps[0][: len(self.dofs)], :d]
 
-        # One form serves every model, so it is compiled once.
+        # Two forms serve every model, so they are compiled once.
         p, f = ufl.TestFunction(space), ufl.TrialFunction(space)
-        self._constants = c, a, diffusion = [fem.Constant(mesh, np.zeros((d,) * rank)) for rank in range(3)]
-        integrand = p * (c * f + ufl.dot(a, ufl.grad(f))) + ufl.dot(ufl.grad(p), diffusion * ufl.grad(f))
+        self._constants = a, diffusion = [fem.Constant(mesh, np.zeros((d,) * rank)) for rank in (1, 2)]
+        integrand = p * ufl.dot(a, ufl.grad(f)) + ufl.dot(ufl.grad(p), diffusion * ufl.grad(f))
         bend = mesh.geometry.cmaps[0].degree  # past quadratic simplices, an exact rule costs far more than it gains
         self._order = int(2 * degree + d * (min(bend - 1, 1) if mesh.ufl_cell().is_simplex else bend))
-        self._form = fem.form(integrand * ufl.dx(degree=self._order), jit_options={"timeout": 600})
+        flags = ["-O3", "-march=native", f"-DHOST={crc32(repr(host()).encode())}"]  # unlike nodes may share a cache
+        dx, jit = ufl.dx(degree=self._order), {"timeout": 600, "cffi_extra_compile_args": flags}
+        self._form = fem.form(integrand * dx, jit_options=jit)
         self._terms: dict[tuple[int, int | None], sparse.csr_array] = {}
 
-        whole = Matrix(comm, self._assemble(mass=1.0))
+        whole = Matrix(comm, self._rows(fem.form(p * f * dx, jit_options=jit)))
         if degree == 1:  # a lumped mass is of the same order, and keeps tails positive
             whole = Matrix(comm, whole.diagonal_matrix(whole.rows.sum(1)))
         self._whole_mass = whole
         self.volumes, self.mass = whole.rows.sum(1), whole
         if comm.allreduce(not self.alive.all()):
-            inner, columns = scale_rows(whole.rows, self.alive), np.searchsorted(whole.halo.columns, whole.rows.indices)
-            inner.data *= whole.halo.extend(self.alive)[columns]
+            inner, columns = scale_rows(whole.rows, self.alive), whole.rows.indices
+            if comm.size > 1:
+                inner.data *= whole.halo.extend(self.alive)[np.searchsorted(whole.halo.columns, columns)]
+            else:
+                inner.data *= self.alive[columns]
             self.mass = Matrix(comm, inner + whole.diagonal_matrix(whole.rows.diagonal(whole.first) * ~self.alive))
 
-    def _assemble(self, mass: Any = 0.0, drift: Any = 0.0, stiffness: Any = 0.0) -> sparse.csr_array:
-        for constant, value in zip(self._constants, (mass, drift, stiffness)):
+    def _assemble(self, drift: Any = 0.0, stiffness: Any = 0.0) -> sparse.csr_array:
+        for constant, value in zip(self._constants, (drift, stiffness)):
             constant.value[...] = value
-        matrix = assemble_matrix(self._form)
+        return self._rows(self._form)
+
+    def _rows(self, form: Any) -> sparse.csr_array:
+        matrix = assemble_matrix(form)
         matrix.assemble()
         return Matrix.of(matrix, self.comm).rows
 
@@ -78,7 +88,7 @@ class Elements(Continuum):
         drift, diffusion = coefficients[0], coefficients[1:]
         high, low = largest(self.comm, [(s * coefficients).max(-1, initial=-np.inf, where=self.alive) for s in (1, -1)])
         if (high == -low).all():
-            rows = scale_rows(self._assemble(0.0, high[0], -high[1:]), self.alive)
+            rows = scale_rows(self._assemble(high[0], -high[1:]), self.alive)
         else:
             rows = self.assemble(coefficients)
         waves = self._waves

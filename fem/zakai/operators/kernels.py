@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from zakai.operators.native import LANES
+from zakai.operators import LANES
 
 OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 compiled = numba.njit(cache=True, **OPTIONS)  # for the loops of other modules, which Numba itself calls

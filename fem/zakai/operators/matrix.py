@@ -88,7 +88,7 @@ class Matrix:
 
     def diagonal_matrix(self, diagonal: np.ndarray) -> sparse.csr_array:
         """This rank's rows of a diagonal matrix of the same layout."""
-        count = np.arange(self.width + 1)
+        count = np.arange(self.width + 1, dtype=self.rows.indices.dtype)
         return sparse.csr_array((diagonal, self.first + count[:-1], count), shape=self.rows.shape)
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-LANES = 16  # numbers that the kernels work on side by side
+from zakai.operators import LANES
 
 
 class Kernel:
@@ -47,6 +47,13 @@ def _address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
+def host() -> tuple[str, str]:
+    """The processor's name and features."""
+    from llvmlite import binding as llvm
+
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
 @cache
 def _function(name: str, kinds: tuple[str, ...]) -> Any:
     import llvmlite
@@ -54,9 +61,11 @@ def _function(name: str, kinds: tuple[str, ...]) -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    host = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    machine = llvm.Target.from_default_triple().create_target_machine(*host, opt=3, jit=True)
-    key = repr((kinds, host, llvmlite.__version__)).encode() + Path(__file__).with_name("kernels.py").read_bytes()
+    machine = llvm.Target.from_default_triple().create_target_machine(*host(), opt=3, jit=True)
+    key = (
+        repr((kinds, LANES, host(), llvmlite.__version__)).encode()
+        + Path(__file__).with_name("kernels.py").read_bytes()
+    )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "zakai")
     path = folder / f"{name}-{sha256(key).hexdigest()[:32]}.o"
     try:

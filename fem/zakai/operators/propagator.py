@@ -40,12 +40,18 @@ class Propagator:
         self._inverses: dict[float, Inverse] = {}
         self._kernels: dict[bool, Any] = {}
         self.compiled = False  # whether a long job of many such propagators has repaid the compiled kernel
+        self._ladder = 4  # the ratio of one pole to the next
         self._whole: tuple[Propagator, np.ndarray] | None = None
+
+    @property
+    def bulk(self) -> int:
+        """The unknowns for which it holds a matrix or a factorisation."""
+        return self.generator.size * max(len(self._inverses), not self.generator.mass)
 
     def within(self, keep: np.ndarray) -> Propagator:
         """For the state that is killed on leaving a mask of nodes, to be used for a while. Collective."""
         part = Propagator(self.generator.restrict(keep), self.depth, self._steps // 20 + 1, self._options)
-        part.compiled, part._whole = not self.generator.mass, (self, keep)
+        part.compiled, part._whole, part._ladder = not self.generator.mass, (self, keep), 16
         return part
 
     def plan(self, time: float, surprise: float = 0.0, part: float = 1.0) -> tuple[Series, float]:
@@ -80,7 +86,7 @@ class Propagator:
                 fill = entries + (0, 12 * n * log2(n), 30 * n ** (4 / 3))[generator.dimension - 1]
                 solve, factor = 8e-10 * fill + 3e-5, 4e-10 * fill**2 / n + 2e-3
             depth = self.depth + (rise / pieces + log(pieces) if rise else surprise)  # the tail may rise far less
-            series = rational(spectrum, time, depth, pieces, self.depth, rise=rise)
+            series = rational(spectrum, time, depth, pieces, self.depth, self._ladder, rise=rise)
             return series, series.work * solve + 3 * factor / self._steps
 
         fewest = (spectrum.decay * time * pieces * self.depth) ** 0.5  # terms of a polynomial
@@ -123,7 +129,7 @@ class Propagator:
         if key not in self._spans:
             depth = self.depth + 2 * key[1]
             self._spans[key] = rational(
-                self.generator.spectrum, 2.0 ** key[0], depth, 1, self.depth, 2.0 ** key[2] * 1.7
+                self.generator.spectrum, 2.0 ** key[0], depth, 1, self.depth, self._ladder, 2.0 ** key[2] * 1.7
             )
         series = self._spans[key]
         if series.substeps > 1 or series.terms > single.work * len(times):

@@ -123,28 +123,35 @@ def uniformised(spectrum: Spectrum, time: float, depth: float) -> Series:
 
 
 def rational(
-    spectrum: Spectrum, time: float, depth: float, pieces: int, base: float, span: float = 1, rise: float = 0
+    spectrum: Spectrum,
+    time: float,
+    depth: float,
+    pieces: int,
+    base: float,
+    ladder: int,
+    span: float = 1,
+    rise: float = 0,
 ) -> Series:
     """A series in the resolvent, whose length no stiffness affects.
 
-    Its pole is a power of 4 near the best one for depth `base`, so that a few factorisations serve all gaps.
+    Its pole is a power of `ladder` near the best one for depth `base`, so that a few factorisations serve all gaps.
     With one substep its terms also serve every time that is up to `span` times shorter. A far tail, which
     grows by `rise` e-folds in that time, acts as a positive eigenvalue, and the series must hold there too.
     """
     swirl, peclet = (2.0 ** ceil(log(bound + 0.1 / time, 2)) for bound in (spectrum.swirl, min(spectrum.peclet, 1e100)))
-    return _rational(Spectrum(np.inf, swirl, peclet), time, depth, pieces, base, span, rise)
+    return _rational(Spectrum(np.inf, swirl, peclet), time, depth, pieces, base, ladder, span, rise)
 
 
 @lru_cache(4096)
 def _rational(
-    spectrum: Spectrum, time: float, depth: float, pieces: int, base: float, span: float, rise: float
+    spectrum: Spectrum, time: float, depth: float, pieces: int, base: float, ladder: int, span: float, rise: float
 ) -> Series:
     substeps = max(pieces, ceil(time * min(spectrum.peclet / 6, spectrum.swirl / 3)))
     while True:
         step, aim, found = time / substeps, max(np.exp(-depth) * pieces / substeps, 2e-13), []
         rim = np.append(replace(spectrum, decay=1e3 / step).rim(step), -np.geomspace(0.1, 1e6, 100))
-        usual = 4.0 ** round(log(step / (0.9 * base + 4 + 3 * rise / substeps) / span**0.6, 4))
-        for pole, penalty in (usual, 1.0), (usual / 4, 1.3), (usual / 16, 1.5):
+        usual = float(ladder) ** round(log(step / (0.9 * base + 4 + 3 * rise / substeps) / span**0.6, ladder))
+        for pole, penalty in (usual, 1.0), (usual / ladder, 1.3), (usual / ladder**2, 1.5):
             top, errors = 1 / (1 - rise * pole / time), np.zeros(MOST)
             chebyshev, at_rest = _chebyshev(MOST, 2 / top / (1 - rim * pole / step) - 1), _chebyshev(MOST, 2 / top - 1)
             for share in np.geomspace(1, 0.84 / span, 2 + int(log(span, 2))):  # gaps within 19% share a series

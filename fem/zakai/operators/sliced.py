@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from zakai.operators import LANES
 from zakai.operators.matrix import Matrix
-from zakai.operators.native import LANES, Kernel
+from zakai.operators.native import Kernel
 from zakai.operators.series import Series
 
 

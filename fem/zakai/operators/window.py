@@ -17,6 +17,7 @@ from zakai.parallel import joined, largest, offset, total
 
 PATCH = 64  # nodes of a mesh
 ROOM = 1.4  # a new window's size over what is needed
+LOOSE = 3.0  # the same for a window on a mesh that has been factored already
 CHANGE = 400  # nodes of a grid that are worth adding, to change windows less often
 BAND = 1.15  # the range of drift in a band
 
@@ -44,7 +45,9 @@ class Windows(ABC):
         """Which of this rank's nodes lie in a mask of patches."""
 
     @abstractmethod
-    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
+    def choose(
+        self, size: np.ndarray, least: float, failed: Window | None = None, time: float = 0, last: Window | None = None
+    ) -> Window | None:
         """A window with room around all but `least` of a positive measure, beyond one that `failed`; None for all."""
 
     def nodes(self, window: Window) -> np.ndarray:
@@ -98,7 +101,9 @@ class Planes(Windows):
         *planes, bands = (patches[part] for part in self._parts)
         return self._grid.spread(planes).all(0) & bands[self._band]
 
-    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
+    def choose(
+        self, size: np.ndarray, least: float, failed: Window | None = None, time: float = 0, last: Window | None = None
+    ) -> Window | None:
         grid = self._grid
         masses = *grid.marginals(size[None]), total(grid.comm, np.bincount(self._band, size, self._bands))
         cores = [_core(np.ravel(part), least / len(masses)) for part in masses]
@@ -126,25 +131,33 @@ class Planes(Windows):
 
 
 class Patches(Windows):
-    """On a mesh a patch is a cluster of nearby nodes. A window grows along the mesh, and so not across a wall."""
+    """On a mesh a patch is a cluster of nearby nodes. A window grows along the mesh, and so not across a wall.
+
+    Each new window costs factorisations, so it takes in as much as `variance` a unit of time can reach.
+    """
 
     NODAL = ("_patch",)
 
-    def __init__(self, space: Space, generator: Generator) -> None:
+    def __init__(self, space: Space, generator: Generator, variance: float) -> None:
         super().__init__(0.55 * space.size)
-        self._space, self._matrix = space, generator.matrix
+        self._space, self._matrix, self._variance = space, generator.matrix, variance
 
     def mask(self, patches: np.ndarray) -> np.ndarray:
         return patches[self._patch]
 
-    def choose(self, size: np.ndarray, least: float, failed: Window | None = None) -> Window | None:
-        comm = self._space.comm
-        if total(comm, (size > least).sum()) > self._most:
+    def choose(
+        self, size: np.ndarray, least: float, failed: Window | None = None, time: float = 0, last: Window | None = None
+    ) -> Window | None:
+        masses = total(self._space.comm, np.bincount(self._patch, size, len(self._sizes)))
+        if self._sizes[core := _core(masses, least)].sum() > self._most:
             return None
-        core = _core(total(comm, np.bincount(self._patch, size, len(self._sizes))), least)
-        distance, held = self._distance(core), self._sizes[core].sum()
+        distance = self._distance(core, np.sqrt(2 * self._variance * time * np.log(masses[core] / least).clip(0)))
+        held = self._sizes[distance <= 0].sum()
         need = max(1.1 * held, 1.3 * failed.size if failed else 0, 8 * PATCH)
-        if window := self._smallest(self._nearest(distance, min(need, 1.3 * held)), 2 * need, failed):
+        wanted = self._nearest(distance, min(need, 1.3 * held))
+        if last and last.size < LOOSE * need and last.patches[wanted].all():
+            return last
+        if window := self._smallest(wanted, LOOSE * need, failed):
             return window
         patches = self._nearest(distance, ROOM * need)
         return self._new(Window(patches, int(self._sizes[patches].sum())), failed)
@@ -154,10 +167,15 @@ class Patches(Windows):
         last = order[min(int(np.searchsorted(np.cumsum(self._sizes[order]), nodes)), len(order) - 1)]
         return (distance <= distance[last]) & np.isfinite(distance)
 
-    def _distance(self, core: np.ndarray) -> np.ndarray:
+    def _distance(self, core: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """How far each patch lies beyond the radii around the core's."""
         from scipy.sparse.csgraph import dijkstra
 
-        return dijkstra(self._graph, indices=np.flatnonzero(core), min_only=True)
+        graph, count, top = self._graph, len(core), radii.max(initial=0)
+        # One more node joins the core, by edges that are shorter where its radii are longer.
+        edges = np.append(graph.data, top - radii), np.append(graph.indices, np.flatnonzero(core))
+        graph = sparse.csr_array((*edges, np.append(graph.indptr, len(edges[0]))), (count + 1,) * 2)
+        return dijkstra(graph, indices=count)[:count] - top
 
     @cached_property
     def _patch(self) -> np.ndarray:

@@ -24,7 +24,7 @@ from zakai.sweeps.flow import Flow
 from zakai.sweeps.monitor import Monitor
 from zakai.sweeps.problem import Problem
 from zakai.sweeps.refinement import Refinement, log
-from zakai.sweeps.resolution import Resolution, first_resolution, is_fixed
+from zakai.sweeps.resolution import Resolution, first_resolution, is_fixed, understatement
 from zakai.sweeps.restart.checkpoint import Search, searching
 from zakai.sweeps.sweep import Sweep
 
@@ -232,7 +232,9 @@ class Control[T](Refinement):
             return Difference(2 * self.tolerance, (sweep.timeline.time[unforeseen.argmax()],))
         with np.errstate(all="ignore"):
             found = self.problem.comm.bcast(self.compare(coarse, fine))  # ranks that each solve alone must agree
-        return replace(found, error=float(np.nan_to_num(found.error, nan=np.inf, posinf=np.inf)))
+        factor = understatement(self.problem.model, sweep.space, sweep.flow.values(len(sweep.timeline) - 1))
+        error = float(np.nan_to_num(factor * found.error, nan=np.inf, posinf=np.inf))
+        return Difference(error, found.times, None if found.rows is None else factor * found.rows)
 
     @property
     def _cut(self) -> bool:

@@ -16,7 +16,7 @@ from zakai.operators.grid import Grid
 from zakai.operators.propagator import Propagator
 from zakai.operators.space import Space
 from zakai.operators.window import Patches, Planes, Window, Windows
-from zakai.parallel import total
+from zakai.parallel import largest, total
 from zakai.sweeps import tails
 from zakai.sweeps.restart.state import capture
 from zakai.sweeps.runs import Passage, Run, find_runs
@@ -25,7 +25,7 @@ from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
 GRIDDED = 1000  # the same on a grid in two or three dimensions, with one generator
-KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse; a third if all are factored
+KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse, and in their factors
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
 COMPILED = 500  # events that repay loading the compiled loop
 
@@ -99,11 +99,8 @@ class Flow(Stages):
                 gaps = timeline.gap[stage : stage + (1 if varying else few)]
                 compiled = varying and len(timeline) > 200 and not (self.space.mass or self.space.states)
                 found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options, compiled)
-            kept, budget = (
-                self._propagators,
-                0 if varying else KEPT * self.space.comm.size / (3 if self.space.mass else 1),
-            )
-            while kept and sum(max(p.generator.size, KEPT / 200) for p in (found, *kept.values())) > budget:
+            kept, budget = self._propagators, 0 if varying else KEPT * self.space.comm.size
+            while kept and sum(max(p.bulk, KEPT / 200) for p in (found, *kept.values())) > budget:
                 del kept[next(iter(kept))]
         self._propagators[key] = found
         return found, time
@@ -173,30 +170,30 @@ class Flow(Stages):
         """The mass that these events may neglect."""
         return exp(-self.depth - (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
 
-    def _fitting(self, event: int, weights: np.ndarray, least: float) -> Window | None:
+    def _fitting(self, events: range, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
-        window, meshed, comm = self._window, bool(self.space.mass), self.space.comm
+        window, meshed = self._window, bool(self.space.mass)
         if not self.windowed or least < 1e-13:  # rounding would hide so small a leak
             return None
         if window is None:
             self._waste += 1
-            if self._waste % (4 if meshed or self._waste < 32 else 16) != 1 or self._dense:
+            if self._waste % (1 if meshed else 4 if self._waste < 32 else 16) != 1 - meshed or self._dense:
                 return None
         size = abs(weights)
-        left = total(comm, size.sum() - size[self._windows.nodes(window)].sum()) if window else np.inf
-        if left < 4 * least and window and not meshed and event % (8 if window.size > 2000 else 32):
+        stays = window and not meshed and events[0] % (8 if window.size > 2000 else 32)
+        if window and stays and total(self.space.comm, size.sum() - size[self._windows.nodes(window)].sum()) < 4 * least:
             return window
-        reach = size if self._reach is None else np.maximum(size, abs(self._reach))
-        if window and meshed and left < 4 * least and window.size < 2 * total(comm, (reach > least / 8).sum()) + 500:
-            return window
-        window = self._windows.choose(reach, least)
+        if self._reach is not None and not self._variance:
+            size = np.maximum(size, abs(self._reach))
+        time = self.stage(events[0])[1] * self.timeline.gap[events].sum()
+        window = self._windows.choose(size, least, None, time, window)
         self._waste *= window is None
         return window
 
     def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Any]) -> Any:
         """Make an attempt at the law after some events on ever larger windows, until the leak is small."""
         least = self._least(events)
-        window, failed = self._fitting(events[0], weights, least), None
+        window, failed = self._fitting(events, weights, least), None
         while True:
             self.windows |= dict.fromkeys(events, window)
             if (ahead := attempt()) is None:
@@ -258,13 +255,28 @@ class Flow(Stages):
         return self._windows.mask(np.any([w.patches for w in windows if w], axis=0))
 
     @cached_property
+    def _variance(self) -> float:
+        """On a mesh, and if no drift holds a law back, the variance that it gains in a unit of time; else 0."""
+        if not self.space.mass:
+            return 0.0
+        drift, *diffusion = self.space.coefficients(
+            self.timeline.problem.model, self.values(self.stage(self.timeline.moved)[0])
+        )
+        most = largest(self.space.comm, [abs(drift).max(initial=0), np.abs(diffusion).sum(0).max(initial=0)])
+        return 0.0 if most[0] else 2 * most[1]
+
+    @cached_property
     def _dense(self) -> bool:
         return self.space.size <= MAX_SIZE and isinstance(self.propagator(0)[0], Dense)
 
     @cached_property
     def _windows(self) -> Windows:
         generator = self.generator(self.stage(self.timeline.moved)[0])
-        return Planes(self.space, generator) if isinstance(self.space, Grid) else Patches(self.space, generator)
+        return (
+            Planes(self.space, generator)
+            if isinstance(self.space, Grid)
+            else Patches(self.space, generator, self._variance)
+        )
 
     @cached_property
     def foresight(self) -> np.ndarray:

@@ -45,8 +45,11 @@ class Problem:
             raise InputError(
                 f"start: {name(self.reported[0])} comes before the start, {name(self.start)}; start sooner"
             )
-        if self.horizon is not None and not self.start < self.horizon >= self.reported[-1]:
-            raise InputError(f"horizon: {name(self.horizon)} must come after the start, and no time may lie beyond it")
+        if self.horizon is not None and not self.start < self.horizon:
+            raise InputError(f"horizon: {name(self.horizon)} must come after the start, {name(self.start)}")
+        if self.horizon is not None and self.horizon < self.reported[-1]:
+            late, horizon = name(self.reported[-1]), name(self.horizon)
+            raise InputError(f"horizon: {late} lies beyond the horizon, {horizon}; drop that time, or end later")
 
     @cached_property
     def start(self) -> float:

@@ -11,11 +11,12 @@ import numpy as np
 
 from zakai.descriptions.domain import Box
 from zakai.descriptions.field import AXES, Field, Values
-from zakai.descriptions.model import Diffusion, Point
+from zakai.descriptions.model import Diffusion, Model, Point
 from zakai.descriptions.solver import Solver
 from zakai.errors import InputError
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 from zakai.operators.space import Space, constants, outside
+from zakai.parallel import largest, total
 from zakai.sweeps.chains import DEPTHS, chain_sweep
 from zakai.sweeps.flow import DEEPEST
 from zakai.sweeps.problem import Problem
@@ -84,6 +85,18 @@ def best_degree(layout: Layout, tolerance: float) -> int:
     if isinstance(layout, BoxLayout):
         return 6 + (digits > 5) if len(layout.edges) == 1 else 4 + (digits > 3.2) + (digits > 5)
     return 2 + (digits > 2.5) + (digits > 3.5) + (digits > 5.5)
+
+
+def understatement(model: Model, space: Space, values: Values) -> float:
+    """How many times the error of a degree may exceed its difference from the degree below. Collective.
+
+    Where the noise fades out on an absorbing wall, the density does not fall to 0 there, and errors go like degree⁻².
+    """
+    if not isinstance(model, Diffusion) or not model.sigma.axes:
+        return 1.0
+    noise = space.sample(lambda x: np.square(model.sigma_at(x, values)).sum(1))
+    faint = noise < 1e-12 * largest(space.comm, noise.max(1, initial=0))[:, None]
+    return max(space.degree / 2, 1.0) if total(space.comm, faint[:, ~space.alive].sum()) else 1.0
 
 
 def first_resolution(problem: Problem, solver: Solver) -> Resolution:

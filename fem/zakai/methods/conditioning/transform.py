@@ -12,7 +12,7 @@ from zakai.methods.conditioning.feasibility import feasible, require_off_walls
 from zakai.methods.conditioning.futures import Futures
 from zakai.methods.moments import Moments, difference
 from zakai.methods.paths.stops import Stops
-from zakai.methods.probes import around, understatement, values_at
+from zakai.methods.probes import around
 from zakai.operators.layout import MeshLayout
 from zakai.operators.meshing.grading import graded
 from zakai.sweeps.control import ACCEPT, Converged, Difference, converge
@@ -46,7 +46,7 @@ def transform(
 ) -> Converged[Transform]:
     """A problem's smoother, and its H at the probes (m, d) at some reported times, to the tolerance. Collective."""
     latest: Futures | None = None
-    least = STEEP if _is_steep(problem) else 1.0
+    safety = STEEP if _is_steep(problem) else 1.0
 
     def solve(sweep: Sweep) -> Transform:
         nonlocal latest
@@ -67,7 +67,6 @@ def transform(
         return Transform(moments, futures, stops)
 
     def compare(coarse: Transform, fine: Transform) -> Difference:
-        safety = max(least, understatement(problem.model, fine.moments.sweep.space, values_at(problem, problem.finish)))
         found = difference([coarse.moments], [fine.moments])
         errors = coarse.futures.distance(fine.futures, fine.moments.sd[fine.futures.rows])
         found = replace(found, error=safety * float(errors.max(initial=found.error)))

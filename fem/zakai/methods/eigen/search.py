@@ -21,10 +21,11 @@ from zakai.descriptions.solver import Solver
 from zakai.errors import InputError, Refusal
 from zakai.methods.eigen.results import Eigenpairs
 from zakai.methods.eigen.solution import Solution
-from zakai.methods.probes import as_probes, clear_of, open_sides, understatement
+from zakai.methods.probes import as_probes, clear_of, open_sides
 from zakai.operators.layout import BoxLayout, Layout, MeshLayout, first_layout
 from zakai.operators.meshing.grading import graded
 from zakai.operators.space import constants
+from zakai.sweeps.resolution import understatement
 
 MAX_COUNT, ROUNDS, WIDENINGS = 500, 24, 7
 ACCEPT = 0.8  # the share of the tolerance within which two solutions must agree
