@@ -260,3 +260,6 @@ def test_noise_that_fades_out_on_the_walls(tolerance):
     found = zakai.condition(model, 4, times=[4], tolerance=tolerance)
     assert abs(found.log_evidence - np.log(1.5) + 4) < tolerance
     assert abs(found.law.sd[-1, 0] * 12**0.5 - 1) < tolerance
+    blind = zakai.Samples([4], [0.0], "0", (2 * np.pi) ** -0.5)  # a likelihood of 1
+    filtered = zakai.filter(model.replace(start=0), blind, tolerance=tolerance)
+    assert abs(filtered.log_evidence - np.log(1.5) + 4) < tolerance

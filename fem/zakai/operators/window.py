@@ -48,7 +48,10 @@ class Windows(ABC):
     def choose(
         self, size: np.ndarray, least: float, failed: Window | None = None, time: float = 0, last: Window | None = None
     ) -> Window | None:
-        """A window with room around all but `least` of a positive measure, beyond one that `failed`; None for all."""
+        """A window with room around all but `least` of a positive measure, beyond one that `failed`; None for all.
+
+        It is to serve for a `time`, and the `last` one may serve again.
+        """
 
     def nodes(self, window: Window) -> np.ndarray:
         """This rank's nodes in a window."""

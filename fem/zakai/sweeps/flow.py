@@ -172,17 +172,17 @@ class Flow(Stages):
 
     def _fitting(self, events: range, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
-        window, meshed = self._window, bool(self.space.mass)
+        window, space = self._window, self.space
         if not self.windowed or least < 1e-13:  # rounding would hide so small a leak
             return None
-        if window is None:
-            self._waste += 1
-            if self._waste % (1 if meshed else 4 if self._waste < 32 else 16) != 1 - meshed or self._dense:
-                return None
+        self._waste += window is None
+        if window is None and (self._dense or (self._waste % (4 if self._waste < 32 else 16) != 1 and not space.mass)):
+            return None
         size = abs(weights)
-        stays = window and not meshed and events[0] % (8 if window.size > 2000 else 32)
-        if window and stays and total(self.space.comm, size.sum() - size[self._windows.nodes(window)].sum()) < 4 * least:
-            return window
+        if window and not space.mass and events[0] % (8 if window.size > 2000 else 32):  # choosing costs a step or two
+            left = total(space.comm, size.sum() - size[self._windows.nodes(window)].sum())
+            if left < 4 * least:
+                return window
         if self._reach is not None and not self._variance:
             size = np.maximum(size, abs(self._reach))
         time = self.stage(events[0])[1] * self.timeline.gap[events].sum()
@@ -193,7 +193,7 @@ class Flow(Stages):
     def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Any]) -> Any:
         """Make an attempt at the law after some events on ever larger windows, until the leak is small."""
         least = self._least(events)
-        window, failed = self._fitting(events, weights, least), None
+        window, failed = self._fitting(events, weights, least), False
         while True:
             self.windows |= dict.fromkeys(events, window)
             if (ahead := attempt()) is None:
@@ -202,10 +202,14 @@ class Flow(Stages):
             if abs(leak) < least or window is None:
                 self._window, self._reach, self.leaks[events[-1]] = window, ahead, leak
                 return ahead
-            # The law may only have moved on. After that the window must grow.
-            reach = np.maximum(abs(weights), abs(ahead))
-            moved = window if failed else self._windows.choose(reach, least)
-            window, failed = self._windows.choose(reach, least, window) if moved is window else moved, window
+            # The law may only have moved on. After that the window must grow, and on a grid all is soon cheaper.
+            reach, tried = np.maximum(abs(weights), abs(ahead)), window
+            if not failed:
+                window, failed = self._windows.choose(reach, least), True
+            elif not self.space.mass and tried.size > self.space.size / 8:
+                window = None
+            if window is tried:
+                window = self._windows.choose(reach, least, tried)
 
     def deepen(self, event: int, surprise: float) -> bool:
         """Learn an event's surprise. True if it was advanced too shallowly for that, and should be again."""

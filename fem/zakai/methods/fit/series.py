@@ -25,6 +25,7 @@ from zakai.sweeps.sweep import Sweep
 
 UNIT = 5.0  # standard errors in the unit of the tolerance, for an estimate
 DEEPER = 2.0  # e-folds added to a frozen resolution's depth, so that a change of series or window hardly shows
+DEAR = 50_000  # unknowns of a checking run, beyond which climbs and the curvature stay on the scout's cells
 Named = Mapping[str, float]
 
 
@@ -104,7 +105,11 @@ class Series:
         found = converge(problem, self._solver, solve, compare, None if afresh else self._coarse, once=True)
         self._coarse, self.error, self.unknowns = found.coarse, found.error, found.sweep.space.size
         fine = _freeze(found.resolution.informed(found.sweep), found.sweep.space)
-        self._frozen = {True: fine, False: _freeze(found.coarse) if found.coarse else fine}
+        coarse, scouted = found.coarse, self._frozen.get(False)
+        if coarse and scouted and coarse.layout.unknowns(coarse.degree) > max(DEAR, 2 * scouted.layout.unknowns(0)):
+            self._frozen[True] = fine
+        else:
+            self._frozen = {True: fine, False: _freeze(coarse) if coarse else fine}
         return found.answer
 
     def sweep(self, parameters: Named, fine: bool) -> Sweep:
