@@ -202,3 +202,14 @@ def test_petsc_options_reach_the_solver():
         mean(pc_type="none", ksp_max_it=2)
     with pytest.raises(zakai.InputError, match="petsc.*no_such"):
         mean(pc_type="no_such")
+
+
+@pytest.mark.parametrize("count", [0, 5])
+def test_a_point_start_with_noise_on_the_velocity_alone(count):
+    system = zakai.Linear([[0, 1.3], [-0.2, -0.4]], [[0], [0.8]], [[1, 0]], 0.5, [0.1, 0.3], [0, 0], start=0)
+    data = system.simulate(0.6 * np.arange(1, 6), 2)[1]
+    data = system.samples(data.times, np.where(np.arange(5)[:, None] < count, data.values, np.nan))
+    found, exact = zakai.smooth(system.model([[-2, 3], [-3, 4]]), data), system.smooth(data)
+    for law, right in (found.filter, exact.filter), (found.smoother, exact.smoother):
+        assert (np.maximum(abs(law.mean - right.mean), abs(law.sd - right.sd)) < 0.01 * right.sd).all()
+    assert found.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)

@@ -276,6 +276,15 @@ def test_the_command_fits_series_by_their_id(herd, ranks):
     assert ("fit.png" in summary["files"]) == (ranks == 1)
 
 
+def test_a_refused_smoother_still_gives_the_optimum(herd, monkeypatch):
+    def refuse(*_):
+        raise zakai.Refusal("too sharp")
+
+    monkeypatch.setattr("zakai.command.commands.smooth.run", refuse)
+    with pytest.raises(zakai.Refusal, match=r"(?s)too sharp.*a = [\d.]+ ±"):
+        zakai.run_case("fit", herd[0], herd[0].parent / "out")
+
+
 def test_other_commands_refuse_several_series_and_ids_must_be_given(herd):
     path = herd[0]
     with pytest.raises(InputError, match="holds 2 series"):

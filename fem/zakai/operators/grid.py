@@ -12,12 +12,13 @@ import numpy as np
 from mpi4py import MPI
 from scipy import sparse
 
-from zakai.descriptions.field import AXES
+from zakai.descriptions.field import AXES, Values
+from zakai.descriptions.model import Model, Point
 from zakai.operators.generator import Generator, peclet
 from zakai.operators.line import Line
 from zakai.operators.matrix import Matrix
 from zakai.operators.space import Continuum, Density, Sketch, outside, share
-from zakai.parallel import together, total
+from zakai.parallel import largest, together, total
 
 KEEP_TERMS = 200_000  # nodes a rank; a larger grid builds each term anew, to save memory
 
@@ -141,6 +142,19 @@ class Grid(Continuum):
         rows = index.shape[1] * np.arange(count + 1)
         whole = sparse.csr_array((values.ravel(), self._number(index.ravel()), rows), shape=(count, self.size))
         return whole[:, self._firsts[self.comm.rank] : self._firsts[self.comm.rank + 1]]
+
+    def start(self, model: Model, values: Values) -> np.ndarray:
+        """Nothing would damp a point's ripples along an axis that has drift and no noise, so there it is a bump."""
+        weights = super().start(model, values)
+        if not isinstance(model.prior, Point) or self.dimension == 1:
+            return weights
+        drift, *diffusion = largest(self.comm, abs(self.coefficients(model, values)).max(-1, initial=0))
+        if not (carried := (drift > 0) & (np.diag(diffusion) == 0)).any():
+            return weights
+        factors = [marginal[0] for marginal in self.marginals(weights[None])]
+        for axis in np.flatnonzero(carried).tolist():
+            factors[axis] = self.lines[axis].bump(np.ravel(model.prior.at)[axis])
+        return self.spread(factors).prod(0)
 
     def load(self, density: Density) -> np.ndarray:
         count = (40 + self.degree, self.degree + 4, self.degree + 1)[self.dimension - 1]

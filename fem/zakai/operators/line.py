@@ -65,6 +65,13 @@ class Line:
         self.divergence = self._assemble(self.element.gradient.T, 0)
         self.stiffness = self._assemble(self.element.stiffness, -1)
 
+    def bump(self, place: float) -> np.ndarray:
+        """Weights with the first six moments of a point, on no shorter waves than the cells carry."""
+        spacing = self.widths[np.searchsorted(self.edges[1:-1], place)] / (self.dofs.shape[1] - 1)
+        u = (self.nodes - place) / (1.2 * spacing * len(self.widths) ** 0.35)  # it narrows more slowly than the cells
+        weights, powers = self.volumes * self.alive * np.exp(-u * u / 2), np.vander(u.clip(-40, 40), 6, increasing=True)
+        return weights * (powers @ np.linalg.lstsq(powers.T @ (weights[:, None] * powers), np.eye(6)[0])[0])
+
     def _assemble(self, reference: np.ndarray, power: int) -> sparse.csr_array:
         """M⁻¹ times the matrix whose cells are `reference` times a power of their width."""
         rows, columns = np.broadcast_arrays(self.dofs[:, :, None], self.dofs[:, None, :])

@@ -179,7 +179,7 @@ class Inverse:
     def __init__(
         self, matrix: Matrix, dimension: int, options: Mapping[str, Any] | None = None, mass: bool = False
     ) -> None:
-        self._matrix, self._dimension, self._options = matrix, dimension, dict(options or {})
+        self._dimension, self._options = dimension, dict(options or {})
         size, ranks, database = matrix.rows.shape[1], matrix.comm.size, petsc().Options(PREFIX)
         if mass and size > (DIRECT_3D / 10 if dimension == 3 else REDUNDANT):
             defaults: dict[str, Any] = {"ksp_type": "cg", "ksp_rtol": 1e-12, "pc_type": "jacobi"}
@@ -217,9 +217,11 @@ class Inverse:
             for key in added:
                 del database[key]
         self._solution, self._load = matrix.mat.createVecs()
+        self._matrix = None if self._transposes else matrix  # PETSc has its own copy
 
     @cached_property
     def _transpose(self) -> Inverse:
+        assert self._matrix
         return Inverse(self._matrix.T, self._dimension, self._options)
 
     def __call__(self, loads: np.ndarray, transpose: bool = False) -> np.ndarray:
@@ -232,7 +234,7 @@ class Inverse:
         (self._ksp.solveTranspose if transpose else self._ksp.solve)(self._load, self._solution)
         if self._ksp.getConvergedReason() < 0:
             raise Refusal(
-                f"a linear solve on {self._matrix.rows.shape[1]} unknowns failed (PETSc's reason "
+                f"a linear solve on {self._load.size} unknowns failed (PETSc's reason "
                 f'{self._ksp.getConvergedReason()}); choose another solver, such as petsc = {{ pc_type = "lu" }}'
             )
         return self._solution.array_r.copy()

@@ -45,8 +45,9 @@ class Propagator:
 
     @property
     def bulk(self) -> int:
-        """The unknowns for which it holds a matrix or a factorisation."""
-        return self.generator.size * max(len(self._inverses), not self.generator.mass)
+        """About the unknowns, of seven entries each, for which it holds a matrix or a factorisation."""
+        generator, count = self.generator, len(self._inverses)
+        return count * generator.matrix.entries // 7 if generator.mass else generator.size * max(count, 1)
 
     def within(self, keep: np.ndarray) -> Propagator:
         """For the state that is killed on leaving a mask of nodes, to be used for a while. Collective."""

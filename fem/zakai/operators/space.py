@@ -112,6 +112,10 @@ class Space(ABC):
             )
         return weights / mass
 
+    def start(self, model: Model, values: Values) -> np.ndarray:
+        """The weights from which a model's law is advanced."""
+        return self.law(model.prior, values)
+
     def evaluate(self, functions: np.ndarray, points: np.ndarray, axis: int | None = None) -> np.ndarray:
         """Functions (..., n), or their derivatives along an axis, at points (m, d): (..., m), on every rank."""
         return total(self.comm, (self.probes(points, axis) @ functions.T).T)

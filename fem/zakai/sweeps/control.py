@@ -169,8 +169,8 @@ class Control[T](Refinement):
         raise self.refusal(f"{ROUNDS} rounds of refinement")
 
     def _pilot(self) -> None:
-        """Adapt to the start of a long series, which costs little."""
-        if self.problem.model.states or self.ends or len(self.problem.reported) < 100:
+        """Adapt to the start of a long series that no run has seen yet, which costs little."""
+        if self.problem.model.states or self.ends or self.resolution.surprises or len(self.problem.reported) < 100:
             return
         for attempt in range(8):
             sweep = self._sweep(self.resolution, False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import exp
@@ -28,6 +30,12 @@ GRIDDED = 1000  # the same on a grid in two or three dimensions, with one genera
 KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse, and in their factors
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
 COMPILED = 500  # events that repay loading the compiled loop
+
+
+def trim() -> None:
+    """Hand freed memory back to the system: glibc keeps the gaps that factorisations of many sizes leave."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def propagator_for(
@@ -101,7 +109,8 @@ class Flow(Stages):
                 found = propagator_for(generator, self.depth, gaps, self.surprise.max(), self._options, compiled)
             kept, budget = self._propagators, 0 if varying else KEPT * self.space.comm.size
             while kept and sum(max(p.bulk, KEPT / 200) for p in (found, *kept.values())) > budget:
-                del kept[next(iter(kept))]
+                if kept.pop(next(iter(kept))).bulk > KEPT / 8:
+                    trim()
         self._propagators[key] = found
         return found, time
 
@@ -229,6 +238,8 @@ class Flow(Stages):
         """Free the propagators, which are made again if need be."""
         self._propagators.clear()
         self._passage = None
+        if self.space.size > KEPT / 8:
+            trim()
 
     def state(self) -> dict[str, Any]:
         """What has been decided so far, for a checkpoint."""

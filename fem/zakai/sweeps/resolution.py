@@ -99,13 +99,19 @@ def understatement(model: Model, space: Space, values: Values) -> float:
     return max(space.degree / 2, 1.0) if total(space.comm, faint[:, ~space.alive].sum()) else 1.0
 
 
-def first_resolution(problem: Problem, solver: Solver) -> Resolution:
-    """The resolution that the solver fixes, or else a coarse one for the first checking run."""
-    model, fixed = problem.model, is_fixed(problem, solver)
-    layout = first_layout(model, solver, problem.comm, problem.fields, _focus(problem))
+def first_resolution(problem: Problem, solver: Solver, evidence: bool = False) -> Resolution:
+    """The resolution that the solver fixes, or else a coarse one for the first checking run.
+
+    The `evidence` of many positions sums errors of one sign, for which fewer cells of a higher degree are better.
+    """
+    model, fixed, focus = problem.model, is_fixed(problem, solver), _focus(problem)
+    wide = evidence and focus is not None and not fixed
+    if wide and focus is not None:
+        focus[:, 2] *= 2
+    layout = first_layout(model, solver, problem.comm, problem.fields, focus)
     degree = best_degree(layout, solver.tolerance)
     if isinstance(layout, MeshLayout):  # a large mesh may well be fine enough at a low degree
-        while degree > 1 and layout.unknowns(degree + 1) > (12_000 if model.dimension == 3 else 150_000):
+        while degree > 1 + wide and layout.unknowns(degree + 1) > (12_000 if model.dimension == 3 else 150_000):
             degree -= 1
     if solver.degree is not None:
         degree = solver.degree if fixed else max(solver.degree - 1, 1)

@@ -64,7 +64,11 @@ class Sweep:
         )
         count, model = len(timeline), self.problem.model
         self.flow = Flow(space, timeline, depth, np.full(count, 2.0) if surprise is None else surprise, solver.petsc)
-        self.initial = space.law(model.prior, constants(model, self.problem.start)) if initial is None else initial
+        self.initial = (
+            space.start(model, {**self.flow.values(0), **constants(model, self.problem.start)})
+            if initial is None
+            else initial
+        )
         self.one = space.observable(np.ones(len(space.alive)))
         self.closing = np.ones(len(self.one)) if self.problem.end else self.one  # the future of the last weight
         self.totals, self.shifts = np.ones(count), np.zeros(count)
@@ -81,7 +85,7 @@ class Sweep:
         self._rescued: dict[int, np.ndarray] = {}
         self._stride = isqrt(count) // rows + 1  # blocks between the laws from which a lost block is computed again
         self._starts: dict[int, np.ndarray] = {}
-        self._tape = Tape(space.comm, solver.memory * 3.4e8)
+        self._tape = Tape(space.comm, solver.memory * 3.4e8, single=bool(space.mass) and depth < 9)
         self.vectors: dict[str, np.ndarray] = {}
         self._places: dict[str, tuple[int, float]] = {}  # each sweep's finished blocks, and its scale
         self._gatherers: tuple[Any, ...] = ()

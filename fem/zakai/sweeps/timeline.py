@@ -96,6 +96,19 @@ class Timeline:
 
         Each row's largest weight is 1; or, given the `support` of a measure, its largest product with that.
         """
+        acts = (self.row[events] >= 0) | (self.span[events] > 0) | (events == self.last)
+        if acts.mean() > 0.8 or support is not None:
+            weights, shifts = self._weights(space, events, support)
+        else:
+            weights, shifts = np.ones((len(events), len(space.alive))), np.zeros(len(events))
+            if acts.any():
+                weights[acts], shifts[acts] = self._weights(space, events[acts], support)
+        weights[max(self.moved - events[0], 0) :, ~space.alive] = 0
+        if self.problem.end and events[-1] == self.last:
+            weights[-1] *= space.density(space.law(self.problem.end, {}, "end"))
+        return weights, shifts
+
+    def _weights(self, space: Space, events: np.ndarray, support: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         with together(space.comm):
             logs = [self.log_weights(x, events) for x, _ in space.sides]
         with np.errstate(all="ignore"):
@@ -106,11 +119,7 @@ class Timeline:
         for log in logs:
             log -= shifts[:, None]
             np.exp(log if support is None else log.clip(max=700), out=log)
-        weights = logs[0] if len(logs) == 1 else sum(w * share for w, (_, share) in zip(logs, space.sides))
-        weights[max(self.moved - events[0], 0) :, ~space.alive] = 0
-        if self.problem.end and events[-1] == self.last:
-            weights[-1] *= space.density(space.law(self.problem.end, {}, "end"))
-        return weights, shifts
+        return logs[0] if len(logs) == 1 else sum(w * share for w, (_, share) in zip(logs, space.sides)), shifts
 
 
 def _merge(gaps: np.ndarray, scale: float) -> np.ndarray:

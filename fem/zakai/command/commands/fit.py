@@ -10,6 +10,7 @@ import copy
 from typing import TYPE_CHECKING
 
 from zakai.command.commands import smooth
+from zakai.errors import Refusal
 
 if TYPE_CHECKING:
     from zakai.command.case import Case
@@ -30,7 +31,10 @@ def run(case: Case, report: Report) -> None:
         if name is not None:
             part.prefix = f"series{number}_"
             part.summary = {"id": name, "prefix": part.prefix}
-        smooth.run(fitted, part)
+        try:
+            smooth.run(fitted, part)
+        except Refusal as refusal:  # a long fit is not to be lost with it
+            raise Refusal(f"the smoother at the optimum failed: {refusal}. The optimum is\n{found!r}") from None
         report.clock = part.clock
         parts.append(part.summary)
     worst = {key: max(summary[key] for summary in (found.summary(), *parts)) for key in ("error_estimate", "unknowns")}

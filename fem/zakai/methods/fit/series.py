@@ -14,7 +14,7 @@ from zakai.descriptions.observations import Path, Samples
 from zakai.descriptions.solver import Solver
 from zakai.methods.diagnostics import Diagnostics
 from zakai.operators.dense import Dense
-from zakai.operators.layout import Layout
+from zakai.operators.layout import Layout, MeshLayout
 from zakai.operators.space import Space
 from zakai.sweeps.control import Difference, converge
 from zakai.sweeps.gradient.evidence import scores
@@ -25,7 +25,7 @@ from zakai.sweeps.sweep import Sweep
 
 UNIT = 5.0  # standard errors in the unit of the tolerance, for an estimate
 DEEPER = 2.0  # e-folds added to a frozen resolution's depth, so that a change of series or window hardly shows
-DEAR = 50_000  # unknowns of a checking run, beyond which climbs and the curvature stay on the scout's cells
+DEAR = 50_000  # quadratic unknowns on a scout's mesh, beyond which the checks take wider cells
 Named = Mapping[str, float]
 
 
@@ -101,15 +101,14 @@ class Series:
             shifts = abs(coarse.gradient - fine.gradient) / (UNIT * scale)
             return Difference(shifts.max(initial=abs(coarse.value - fine.value) / problem.count**0.5))
 
-        solve = partial(_evaluate, steps=steps, detailed=True)
-        found = converge(problem, self._solver, solve, compare, None if afresh else self._coarse, once=True)
+        solve, start = partial(_evaluate, steps=steps, detailed=True), None if afresh else self._coarse
+        if self._coarse and isinstance(self._coarse.layout, MeshLayout) and (afresh or self._coarse.degree == 1):
+            start = first_resolution(problem, self._solver, evidence=self._coarse.layout.unknowns(2) > DEAR)
+            start = replace(start, surprises=self._coarse.surprises)
+        found = converge(problem, self._solver, solve, compare, start, once=True)
         self._coarse, self.error, self.unknowns = found.coarse, found.error, found.sweep.space.size
         fine = _freeze(found.resolution.informed(found.sweep), found.sweep.space)
-        coarse, scouted = found.coarse, self._frozen.get(False)
-        if coarse and scouted and coarse.layout.unknowns(coarse.degree) > max(DEAR, 2 * scouted.layout.unknowns(0)):
-            self._frozen[True] = fine
-        else:
-            self._frozen = {True: fine, False: _freeze(coarse) if coarse else fine}
+        self._frozen = {True: fine, False: _freeze(found.coarse) if found.coarse else fine}
         return found.answer
 
     def sweep(self, parameters: Named, fine: bool) -> Sweep:
@@ -142,6 +141,7 @@ def _evaluate(sweep: Sweep, steps: Named, detailed: bool, watched: bool = False)
     found = np.zeros((1, len(steps)))
     if steps and sweep.trouble is None:
         found = scores(sweep, steps, _stretches(sweep, len(steps)) if detailed else 1)
+    sweep.flow.release()
     sound = sweep.trouble is None and np.isfinite(sweep.log_evidence + found.sum())
     tables, roughness = (diagnostics.table(),) if diagnostics else (), monitor.roughness.max() if monitor else 0.0
     return Evaluation(sweep.log_evidence if sound else -np.inf, found, tables, float(roughness))
