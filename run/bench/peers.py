@@ -124,7 +124,7 @@ def draw(curves):
     axes.axhline(ERROR, color="grey", linewidth=0.8, zorder=0)
     axes.set(xlabel="CPU seconds, solve alone", ylabel="RMS error of the mean, in posterior sd")
     axes.set_title(f"Filtering the Duffing oscillator, {ROWS} rows")
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs/benchmarks.png", dpi=120)
 
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -19,12 +20,13 @@ PATCH = 64  # nodes of a mesh
 ROOM = 1.4  # a new window's size over what is needed
 LOOSE = 3.0  # the same for a window on a mesh that has been factored already
 CHANGE = 400  # nodes of a grid that are worth adding, to change windows less often
+RECENT = 256  # windows that may serve again
 BAND = 1.15  # the range of drift in a band
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A mask of patches, the same on every rank, with `size` nodes in all."""
+    """A mask of patches, the same on every rank, and its `size` in nodes."""
 
     patches: np.ndarray
     size: int
@@ -38,7 +40,7 @@ class Windows(ABC):
     def __init__(self, most: float) -> None:
         self.known: list[Window] = []
         self._most, self._nodes = most, dict[Window, np.ndarray]()
-        self._table = np.zeros((0, 0), bool), np.zeros(0)  # their patches and sizes
+        self._table: tuple[Any, ...] = (None,)  # the latest, and the patches and sizes of the recent ones
 
     @abstractmethod
     def mask(self, patches: np.ndarray) -> np.ndarray:
@@ -63,13 +65,13 @@ class Windows(ABC):
 
     def _smallest(self, wanted: np.ndarray, most: float, failed: Window | None) -> Window | None:
         """Of the known windows that hold the wanted patches."""
-        if not self.known:
+        if not (recent := self.known[-RECENT:]):
             return None
-        if len(self._table[1]) != len(self.known):
-            self._table = np.array([w.patches for w in self.known]), np.array([w.size for w in self.known])
-        patches, sizes = self._table
+        if self._table[0] is not recent[-1]:
+            self._table = recent[-1], np.array([w.patches for w in recent]), np.array([w.size for w in recent])
+        _, patches, sizes = self._table
         fits = (patches >= wanted).all(1) & (sizes > (1.1 * failed.size if failed else 0)) & (sizes <= most)
-        return self.known[np.where(fits, sizes, np.inf).argmin()] if fits.any() else None
+        return recent[np.where(fits, sizes, np.inf).argmin()] if fits.any() else None
 
     def _new(self, window: Window, failed: Window | None) -> Window | None:
         if window.size > self._most or (failed and window.size <= failed.size):
@@ -86,9 +88,10 @@ def _core(masses: np.ndarray, least: float) -> np.ndarray:
 
 
 class Planes(Windows):
-    """On a grid a patch is a plane of nodes across one axis, or a band of nodes of like drift; a node needs all of its.
+    """On a grid a patch is a plane of nodes across one axis, or a band of nodes of like drift.
 
-    The fastest drift sets the length of a series. So a window without its empty corners counts as smaller.
+    A window holds the nodes whose planes and band it holds. The fastest drift sets the length of a series. So one without
+    the empty corners counts as smaller.
     """
 
     def __init__(self, grid: Grid, generator: Generator) -> None:
@@ -112,9 +115,8 @@ class Planes(Windows):
         cores = [_core(np.ravel(part), least / len(masses)) for part in masses]
         wanted = self._around(cores, 1)
         room = ROOM + min(CHANGE / max(wanted.size, 1), 1)
-        if window := self._smallest(
-            wanted.patches, 1.2 * room * max(wanted.size, failed.size if failed else 0), failed
-        ):
+        most = 1.2 * room * max(wanted.size, failed.size if failed else 0)
+        if window := self._smallest(wanted.patches, most, failed):
             return window
         window = self._around(cores, room)
         if failed and window.size <= failed.size:
