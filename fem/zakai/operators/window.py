@@ -90,8 +90,8 @@ def _core(masses: np.ndarray, least: float) -> np.ndarray:
 class Planes(Windows):
     """On a grid a patch is a plane of nodes across one axis, or a band of nodes of like drift.
 
-    A window holds the nodes whose planes and band it holds. The fastest drift sets the length of a series. So one without
-    the empty corners counts as smaller.
+    A window holds the nodes whose planes and band it holds. The fastest drift sets the length of a series,
+    so one without the empty corners counts as smaller.
     """
 
     def __init__(self, grid: Grid, generator: Generator) -> None:
