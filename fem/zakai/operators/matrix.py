@@ -35,7 +35,7 @@ class Matrix:
     """This rank's `rows`, with global column numbers; it owns `width` of the columns. All methods are collective."""
 
     def __init__(self, comm: MPI.Comm, rows: Any, width: int | None = None) -> None:
-        self.comm, self.rows = comm, sparse.csr_array(rows)
+        self.comm, self.rows = comm, rows if isinstance(rows, sparse.csr_array) else sparse.csr_array(rows)
         self.width = self.rows.shape[0] if width is None else width
 
     @classmethod
@@ -70,7 +70,7 @@ class Matrix:
     @cached_property
     def T(self) -> Matrix:
         if self.comm.size == 1:
-            return Matrix(self.comm, self.rows.T, self.rows.shape[0])
+            return Matrix(self.comm, self.rows.T.tocsr(), self.rows.shape[0])
         transpose = Matrix.of(self.mat.transpose(petsc().Mat()), self.comm)
         self.release()
         return transpose

@@ -184,10 +184,9 @@ class Continuum(Space):
         """This rank's rows of A."""
         scales = self.scales(coefficients)
         used = total(self.comm, np.array([scale.any() for scale in scales.values()], float))
-        rows = sparse.csr_array((self.nodes.shape[1], self.size))
-        for key in (key for key, count in zip(scales, used) if count):
-            rows = rows + scale_rows(self.term(*key), scales[key])
-        return rows
+        parts = (scale_rows(self.term(*key), scales[key]) for key, count in zip(scales, used) if count)
+        rows = next(parts, None)
+        return sparse.csr_array((self.nodes.shape[1], self.size)) if rows is None else sum(parts, rows)
 
 
 def outside(label: str, point: np.ndarray) -> InputError:
