@@ -1,4 +1,4 @@
-"""Long series: windows on a grid, the compiled kernel, and stretches solved on their own."""
+"""Long series: brakes in empty corners, the compiled kernel, and stretches solved on their own."""
 
 import logging
 import os
@@ -79,7 +79,7 @@ def test_compiled_kernels_load_again_without_numba(tmp_path):
     assert [run.strip() for run in runs] == ["True", "False"]
 
 
-def test_windows_shorten_the_series_and_leave_the_evidence():
+def test_brakes_shorten_the_series_and_leave_the_evidence():
     spin = zakai.Linear(
         [[-0.8, 3.3], [-2.6, -1.1]], [[0.6, 0], [0.1, 0.5]], [[1, 0.3]], 0.8, [0.2, 0], [0.2, 0.2], start=0
     )
@@ -87,8 +87,8 @@ def test_windows_shorten_the_series_and_leave_the_evidence():
     problem, solver = Problem(spin.model(BOX), data), zakai.Solver(cells=[14, 12], degree=5)
     sweep = replace(first_resolution(problem, solver), depth=10).sweep(problem, solver)
     list(sweep.forward(keep=True))
-    part, whole = sweep.flow.propagator(40, sweep.flow.windows[40])[0].generator, sweep.flow.generator(0)
-    assert part.size < 0.6 * whole.size and part.spectrum.swirl < 0.75 * whole.spectrum.swirl
+    braked = sweep.flow.propagator(40)[0].generator.spectrum.swirl
+    assert braked < 0.75 * sweep.flow.generator(0).spectrum.swirl
     assert sweep.log_evidence == pytest.approx(spin.filter(data).log_evidence, abs=3e-4)
     pairs = np.concatenate([np.log(block.law.sum(1)) + block.log_future for block in sweep.backward()][::-1])
     assert np.ptp(pairs + np.cumsum(sweep.log_totals)) < 1e-10
@@ -116,3 +116,13 @@ def worst_row():
 
 def test_stretches_on_two_ranks():
     assert np.max(on_ranks(2, worst_row)) < 1e-3
+
+
+@pytest.mark.parametrize("tolerance", [1e-2, 1e-3])
+def test_a_row_of_mild_surprises_drags_a_slow_law_into_its_tail(tolerance):
+    slow = zakai.Linear([[-0.1, 0.4], [-0.3, -0.2]], [[0.3, 0], [0, 0.4]], [[1, 0]], 0.5, [0, 0], [0.04, 0.1], start=0)
+    times = 0.05 * np.arange(1, 90)
+    data = slow.samples(times, slow.simulate(times, 0)[1].values + np.clip(1.5 * (times[:, None] - 2), 0, 1.5))
+    found, exact = zakai.smooth(slow.model([[-3.5, 3.5], [-4, 4]]), data, tolerance=tolerance), slow.smooth(data)
+    assert max(miss(found.filter, exact.filter).max(), miss(found.smoother, exact.smoother).max()) < tolerance
+    assert found.unknowns < 15_000  # a lost tail would pass for coarse cells

@@ -129,7 +129,7 @@ def draw(curves):
 
 
 def main():
-    install("particles==0.4", "py-pde==0.60.0", "joblib==1.6.0")
+    install("particles==0.4", "py-pde==0.60.0", "joblib==1.6.0", "cloudpickle==3.1.1")
     reference = fourier(PROBLEM, VALUES, 80, 24)
     curves = {name: list(climb(ladder, reference)) for name, ladder in LADDERS.items()}
     seconds, how = cost(curves["zakai"])

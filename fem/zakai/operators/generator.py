@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zakai.operators.matrix import Matrix, Submatrix
+from zakai.operators.matrix import Matrix, Submatrix, scale_rows
 from zakai.parallel import largest
 
 
@@ -51,6 +51,11 @@ class Generator:
         """The generator of the state that is killed on leaving a mask of nodes. Collective."""
         mass = self.mass.restrict(keep) if self.mass else None
         return Generator(Submatrix(self.matrix, keep), mass, self.bounds.compress(keep, 1), self.dimension)
+
+    def slowed(self, paces: np.ndarray) -> Generator:
+        """The generator of the state whose time runs at a pace for each node; the mass must be diagonal."""
+        matrix = Matrix(self.matrix.comm, scale_rows(self.matrix.rows, paces))
+        return Generator(matrix, None, self.bounds * paces, self.dimension)
 
     def dense(self) -> np.ndarray:
         """Q as an array, on one rank."""

@@ -19,9 +19,7 @@ from zakai.parallel import joined, largest, offset, total
 PATCH = 64  # nodes of a mesh
 ROOM = 1.4  # a new window's size over what is needed
 LOOSE = 3.0  # the same for a window on a mesh that has been factored already
-CHANGE = 400  # nodes of a grid that are worth adding, to change windows less often
 RECENT = 256  # windows that may serve again
-BAND = 1.15  # the range of drift in a band
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,51 +86,35 @@ def _core(masses: np.ndarray, least: float) -> np.ndarray:
 
 
 class Planes(Windows):
-    """On a grid a patch is a plane of nodes across one axis, or a band of nodes of like drift.
+    """On a grid a patch is a plane of nodes across one axis, and a window holds the nodes whose planes it holds."""
 
-    A window holds the nodes whose planes and band it holds. The fastest drift sets the length of a series,
-    so one without the empty corners counts as smaller.
-    """
-
-    def __init__(self, grid: Grid, generator: Generator) -> None:
-        super().__init__(0.8 * grid.size)
-        self._grid, spectrum = grid, generator.spectrum
-        slowest = max(spectrum.decay / 12, spectrum.swirl / 100, 1e-300)  # below that, diffusion sets the length
-        self._band = np.log((generator.bounds[1] / slowest).clip(1)) // np.log(BAND)
-        self._band, self._bands = self._band.astype(np.intp), int(largest(grid.comm, self._band.max(initial=0))) + 1
-        ends = np.cumulative_sum([*grid.shape, self._bands], include_initial=True).tolist()
-        self._parts = list(map(slice, ends, ends[1:]))
+    def __init__(self, grid: Grid) -> None:
+        super().__init__(0.2 * grid.size)  # beyond that, brakes do as well
+        ends = np.cumulative_sum(grid.shape, include_initial=True).tolist()
+        self._grid, self._axes = grid, list(map(slice, ends, ends[1:]))
 
     def mask(self, patches: np.ndarray) -> np.ndarray:
-        *planes, bands = (patches[part] for part in self._parts)
-        return self._grid.spread(planes).all(0) & bands[self._band]
+        return self._grid.spread([patches[axis] for axis in self._axes]).all(0)
 
     def choose(
         self, size: np.ndarray, least: float, failed: Window | None = None, time: float = 0, last: Window | None = None
     ) -> Window | None:
-        grid = self._grid
-        masses = *grid.marginals(size[None]), total(grid.comm, np.bincount(self._band, size, self._bands))
-        cores = [_core(np.ravel(part), least / len(masses)) for part in masses]
+        cores = [_core(masses[0], least / len(self._axes)) for masses in self._grid.marginals(size[None])]
         wanted = self._around(cores, 1)
-        room = ROOM + min(CHANGE / max(wanted.size, 1), 1)
-        most = 1.2 * room * max(wanted.size, failed.size if failed else 0)
-        if window := self._smallest(wanted.patches, most, failed):
+        if window := self._smallest(wanted.patches, 2 * max(wanted.size, failed.size if failed else 0), failed):
             return window
-        window = self._around(cores, room)
-        if failed and window.size <= failed.size:
-            window = self._around([core | failed.patches[part] for core, part in zip(cores, self._parts)], 1.01)
-        return self._new(window, failed)
+        if failed:
+            cores = [core | failed.patches[axis] for core, axis in zip(cores, self._axes)]
+        return self._new(self._around(cores, ROOM), failed)
 
     def _around(self, cores: list[np.ndarray], factor: float) -> Window:
-        """With `factor` times the nodes, and one more plane on each side; if above 1, with one more band."""
+        """With `factor` times the nodes, and one more plane on each side."""
         masks = [np.zeros_like(core) for core in cores]
         for mask, core, line in zip(masks, cores, self._grid.lines):
             planes = core.nonzero()[0]
-            reach = 1 + int(len(planes) * (factor ** (1 / self._grid.dimension) - 1) / 2)
+            reach = 1 + int(len(planes) * (factor ** (1 / len(cores)) - 1) / 2)
             mask.put(planes[:, None] + np.arange(-reach, reach + 1), True, "wrap" if line.periodic else "clip")
-        masks[-1][: cores[-1].nonzero()[0].max(initial=0) + 1 + (factor > 1)] = True
-        *counts, bands = map(np.count_nonzero, masks)
-        return Window(np.concatenate(masks), int(prod(counts) * BAND ** ((bands - self._bands) / 2)))
+        return Window(np.concatenate(masks), prod(int(mask.sum()) for mask in masks))
 
 
 class Patches(Windows):

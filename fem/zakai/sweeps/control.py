@@ -145,7 +145,7 @@ class Control[T](Refinement):
                 self.waited += 1
                 continue
             self.resolution = self.resolution.informed(rough)
-            if rough.flow.unforeseen.max() > 3 * UNFORESEEN:
+            if rough.flow.unforeseen.max() > 3 * UNFORESEEN or rough.overdrawn > (4 if long else 0.7) * UNFORESEEN:
                 continue
             if scout:
                 return Converged(coarse, np.inf, rough, self.resolution, self.resolution)
@@ -230,6 +230,8 @@ class Control[T](Refinement):
             return Difference(np.inf, (sweep.timeline.time[sweep.trouble],))
         if (unforeseen := sweep.flow.unforeseen).max() > UNFORESEEN:  # both runs may have left out the same tail
             return Difference(2 * self.tolerance, (sweep.timeline.time[unforeseen.argmax()],))
+        if sweep.overdrawn > UNFORESEEN and sweep.problem is self.problem:
+            return Difference(2 * self.tolerance)
         with np.errstate(all="ignore"):
             found = self.problem.comm.bcast(self.compare(coarse, fine))  # ranks that each solve alone must agree
         factor = understatement(self.problem.model, sweep.space, sweep.flow.values(len(sweep.timeline) - 1))

@@ -25,6 +25,7 @@ from zakai.sweeps.sweep import Sweep
 ROWS = 300  # the fewest rows of a long series
 LEAST, SAFETY = 1 / 8, 1.5  # the least share that is believed, and the margin on a measured one
 USUAL = 1 / 3  # the share of the mean square and of the evidence, which the series and time steps limit
+SETTLE = 5  # rows in which data may still magnify the ripples of a law that came from other cells
 MOST = 0.3  # of a series; beyond it all is solved again
 
 
@@ -96,7 +97,7 @@ def mend[T](
     before = np.append(0, reports[:-1] + 1)  # each row's first event
     doubts = np.maximum(distances, spills := np.maximum.reduceat(fine.monitor.spills, before))
     cuts = np.array([-1, *np.searchsorted(reports, sorted(fine.marked)), count - 1])
-    calm = np.array([-1, *(cut for cut in cuts[1:-1] if doubts[cut] < aim), count - 1])
+    calm = np.array([-1, *(cut for cut in cuts[1:-1] if doubts[cut : cut + SETTLE].max() < aim), count - 1])
     parts, shares, share, left = list[T](), list[float](), 1.0, np.ones(count, bool)
 
     def around(low: Any, high: Any) -> tuple[Any, Any]:
@@ -119,7 +120,8 @@ def mend[T](
             part, errors = solve(*_excerpt(fine, first, last), worst)
             if errors.max() > max(limit, aim):
                 return [], np.inf
-            if not (short := (errors[[0, -1]] > aim) & [first >= 0, last < count - 1]).any():
+            ends = np.array([errors[:SETTLE].max(), errors[-1]])
+            if not (short := (ends > aim) & [first >= 0, last < count - 1]).any():
                 break
         shares.append(np.clip(SAFETY * errors.max() / worst, LEAST, 1))
         share = max(shares[-2:]) if LEAST * worst <= aim else 1  # a gross difference says little of the ordinary ones

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from zakai.operators.dense import MAX_SIZE, Dense
+from zakai.operators.dense import Dense
 from zakai.operators.generator import Generator
 from zakai.operators.grid import Grid
 from zakai.operators.propagator import Propagator
@@ -20,13 +20,15 @@ from zakai.operators.space import Space
 from zakai.operators.window import Patches, Planes, Window, Windows
 from zakai.parallel import largest, total
 from zakai.sweeps import tails
+from zakai.sweeps.brakes import Brakes
 from zakai.sweeps.restart.state import capture
 from zakai.sweeps.runs import Passage, Run, find_runs
 from zakai.sweeps.stages import Stages
 from zakai.sweeps.timeline import Timeline
 
 WINDOWED = 4000  # unknowns from which windows are tried
-GRIDDED = 1000  # the same on a grid in two or three dimensions, with one generator
+BRAKED = 1000  # the same on a grid, where brakes may serve instead
+VITAL = 60_000  # unknowns from which a grid keeps its windows, as deep as rounding allows, however far data drag it
 KEPT = 400_000  # unknowns a rank, in all the propagators that are kept for reuse, and in their factors
 DEEPEST = 650.0  # e-folds; arithmetic ends soon after
 COMPILED = 500  # events that repay loading the compiled loop
@@ -68,20 +70,22 @@ class Flow(Stages):
     outside stands still: it is still weighed, and the window grows to take it in if it gains weight.
     """
 
-    SAVED, NODAL = ("surprise", "foresight", "leaks", "_waste"), ("_reach",)
+    SAVED, NODAL = ("surprise", "foresight", "leaks", "_levels", "_level", "_waste"), ("_reach",)
 
     def __init__(
         self, space: Space, timeline: Timeline, depth: float, surprise: np.ndarray, options: Mapping[str, Any]
     ) -> None:
         super().__init__(space, timeline)
         self.depth, self.surprise, self._options = depth, surprise, options
-        large = space.size >= (WINDOWED if space.mass or space.dimension == 1 or not self.constant else GRIDDED)
+        large = space.size >= (WINDOWED if space.mass or space.dimension == 1 else BRAKED)
         self.windowed = large and not space.states and not timeline.problem.varying and len(timeline) > 8
+        self._levels, self._level = np.zeros(len(timeline), np.int8), 0  # of the brakes
         self.windows: dict[int, Window | None] = {}
         self.leaks = np.zeros(len(timeline))  # the mass that left each window
-        self._propagators: dict[tuple[int, Window | None], Dense | Propagator] = {}
+        self._propagators: dict[tuple[int, Window | int], Dense | Propagator] = {}
         self._window: Window | None = None
         self._waste, self._worst = 0, surprise.max()  # a vast surprise may call back mass from long before
+        self._guess = surprise.copy()
         self._passage: Passage | None = None
         self._reach: np.ndarray | None = None  # the latest prediction
 
@@ -94,13 +98,17 @@ class Flow(Stages):
         """An event's propagator on a window, and the time to run it for."""
         (stage, factor), timeline = self.stage(event), self.timeline
         time = factor * timeline.gap[event]
-        key, varying = (stage, window), timeline.problem.varying
+        level, varying = int(self._levels[event]), timeline.problem.varying
+        key = stage, window or level
         found = self._propagators.pop(key, None)
         if found is None:
             if window:
                 whole = self.propagator(event)[0]
                 assert isinstance(whole, Propagator)
                 found = whole.within(self._windows.mask(window.patches))
+            elif level:
+                assert self._brakes
+                found = Propagator(self._brakes.generator(level), self.depth, len(timeline), self._options)
             else:
                 generator = self.generator(stage)
                 few = len(timeline) // (len(timeline.problem.jumps) + 1) // (20 if self._covariates else 1) + 1
@@ -169,26 +177,55 @@ class Flow(Stages):
         if run and self._passage and event in self._passage.order:
             ahead = self._passage.after(event) if event == run.events[0] else self.repeat(event, weights, True)
         elif self.windowed and self.timeline.gap[event] > 0:
-            return self._settle(range(event, event + 1), weights, lambda: self.advance(event, weights, True))
+            return self._settle(range(event, event + 1), weights, lambda: self._step(event, weights))
         else:
             return self.advance(event, weights, True)
         self.leaks[event] = total(self.space.comm, weights.sum() - ahead.sum()) if self.windows.get(event) else 0
         return ahead
 
+    def _step(self, event: int, weights: np.ndarray) -> np.ndarray:
+        """Advance on the event's window; or else on the whole space, braking as hard as the law allows."""
+        self._levels[event] = 0
+        while self.windows[event] is None and self._brakes:
+            self._levels[event] = level = self._brakes.usable(self._level, self.timeline.gap[event])
+            ahead = self.advance(event, weights, True)
+            kept, self._level = self._brakes.next(self._level, weights, ahead, self._least(range(event, event + 1)))
+            if kept or not level:
+                return ahead
+        return self.advance(event, weights, True)
+
     def _least(self, events: range) -> float:
         """The mass that these events may neglect."""
         return exp(-self.depth - (not self.space.mass) - max(self._worst - 20, *map(self.need, events)))
 
+    def _leak(self, events: range) -> float:
+        """The mass that they may lose for good: a window holds the law's own width, from wherever data drag it."""
+        dragged = (self.depth**0.5 + self._drag[events[0]] ** 0.5) ** 2
+        return min(self._least(events), exp(-dragged if self.space.size < VITAL else -min(dragged, 29)))
+
+    @cached_property
+    def _drag(self) -> list[float]:
+        return self._dragged(self._guess).tolist()
+
+    def _dragged(self, surprises: np.ndarray) -> np.ndarray:
+        return 0 * surprises if self.space.mass else tails.drag(self.timeline, surprises)
+
+    def overdrawn(self, surprises: np.ndarray) -> float:
+        """By how many e-folds the surprises that were met have dragged the law further than its windows foresaw."""
+        events = [event for event, window in self.windows.items() if window]
+        return float((self._dragged(surprises) - self._drag)[events].max()) if events else 0.0
+
     def _fitting(self, events: range, weights: np.ndarray, least: float) -> Window | None:
         """The window to try first for a law."""
         window, space = self._window, self.space
-        if not self.windowed or least < 1e-13:  # rounding would hide so small a leak
+        small = not self.windowed or space.size < WINDOWED * (3 if self._level else 1)
+        if small or least < 1e-13:  # rounding would hide so small a leak
             return None
         self._waste += window is None
-        if window is None and (self._dense or (self._waste % (4 if self._waste < 32 else 16) != 1 and not space.mass)):
+        if window is None and not space.mass and self._waste % (4 if self._waste < 32 else 32) != 1:
             return None
         size = abs(weights)
-        if window and not space.mass and events[0] % (8 if window.size > 2000 else 32):  # choosing costs a step or two
+        if window and not space.mass and events[0] % 8:  # choosing costs a step or two
             left = total(space.comm, size.sum() - size[self._windows.nodes(window)].sum())
             if left < 4 * least:
                 return window
@@ -201,7 +238,7 @@ class Flow(Stages):
 
     def _settle(self, events: range, weights: np.ndarray, attempt: Callable[[], Any]) -> Any:
         """Make an attempt at the law after some events on ever larger windows, until the leak is small."""
-        least = self._least(events)
+        least = self._leak(events)
         window, failed = self._fitting(events, weights, least), False
         while True:
             self.windows |= dict.fromkeys(events, window)
@@ -211,12 +248,10 @@ class Flow(Stages):
             if abs(leak) < least or window is None:
                 self._window, self._reach, self.leaks[events[-1]] = window, ahead, leak
                 return ahead
-            # The law may only have moved on. After that the window must grow, and on a grid all is soon cheaper.
+            # The law may only have moved on. After that the window must grow.
             reach, tried = np.maximum(abs(weights), abs(ahead)), window
             if not failed:
                 window, failed = self._windows.choose(reach, least), True
-            elif not self.space.mass and tried.size > self.space.size / 8:
-                window = None
             if window is tried:
                 window = self._windows.choose(reach, least, tried)
 
@@ -281,17 +316,16 @@ class Flow(Stages):
         return 0.0 if most[0] else 2 * most[1]
 
     @cached_property
-    def _dense(self) -> bool:
-        return self.space.size <= MAX_SIZE and isinstance(self.propagator(0)[0], Dense)
+    def _brakes(self) -> Brakes | None:
+        space = self.space
+        suits = self.constant and not space.mass and space.dimension > 1 and space.size < KEPT * space.comm.size / 4
+        return Brakes(self.generator(0)) if suits and isinstance(self.propagator(0)[0], Propagator) else None
 
     @cached_property
     def _windows(self) -> Windows:
-        generator = self.generator(self.stage(self.timeline.moved)[0])
-        return (
-            Planes(self.space, generator)
-            if isinstance(self.space, Grid)
-            else Patches(self.space, generator, self._variance)
-        )
+        if isinstance(self.space, Grid):
+            return Planes(self.space)
+        return Patches(self.space, self.generator(self.stage(self.timeline.moved)[0]), self._variance)
 
     @cached_property
     def foresight(self) -> np.ndarray:
@@ -309,7 +343,7 @@ class Flow(Stages):
     @property
     def unforeseen(self) -> np.ndarray:
         """By how many e-folds each event's surprise has passed the foresight of the steps before it."""
-        local = self.space.mass or any(self.windows.values())
+        local = self.space.mass or any(self.windows.values()) or self._levels.any()
         return self.surprise - (self.foresight if local else DEEPEST)
 
     @cached_property

@@ -100,6 +100,11 @@ class Sweep:
         """The same for each reported time."""
         return np.diff(np.cumsum(self.log_totals)[self.timeline.reports], prepend=0)
 
+    @property
+    def overdrawn(self) -> float:
+        """The e-folds by which the windows were too shallow for the data, as far as a forward sweep shows."""
+        return self.flow.overdrawn(-np.log(self.totals)) if self.trouble is None else 0.0
+
     def forward(self, keep: bool = False, until: int | None = None) -> Iterator[Block]:
         """The filter, up to the block that holds event `until`. `keep` stores what the backward sweep needs."""
         timeline, (done, law, _) = self.timeline, self._place("forward", self.initial)

@@ -1,5 +1,7 @@
 """How far into a law's tail each step must be right, going by the surprise −log c_k of each event."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from zakai.sweeps.timeline import Timeline
@@ -17,6 +19,16 @@ def foresight(timeline: Timeline, surprises: np.ndarray) -> np.ndarray:
             far = max(surprise - 10, 0.8 * far)
         found.append(usual + max(pull, far))
     return np.array(found[::-1])
+
+
+def drag(timeline: Timeline, surprises: np.ndarray) -> np.ndarray:
+    """The same for a row of mild surprises, which draws a slow law far into its old tail: their excess, summed."""
+    if timeline.problem.continuous:  # each step is too slight to tell
+        return np.full(len(timeline), 3.0)
+    weighs = timeline.row >= 0
+    ordinary = float(np.quantile(surprises[weighs], 0.25)) + 0.7 if weighs.any() else 0.0
+    excesses = np.where(weighs, surprises - ordinary, 0)[::-1].tolist()
+    return np.array(list(accumulate(excesses, lambda later, own: max(0.97 * later + own, 0), initial=0))[:0:-1])
 
 
 def parts(timeline: Timeline) -> np.ndarray:
