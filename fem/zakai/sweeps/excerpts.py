@@ -24,6 +24,7 @@ from zakai.sweeps.sweep import Sweep
 
 ROWS = 300  # the fewest rows of a long series
 LEAST, SAFETY = 1 / 8, 1.5  # the least share that is believed, and the margin on a measured one
+RIPPLE = 1 / 2  # the least on a grid, where one more degree may hardly lessen a ripple that data magnify
 USUAL = 1 / 3  # the share of the mean square and of the evidence, which the series and time steps limit
 SETTLE = 5  # rows in which data may still magnify the ripples of a law that came from other cells
 MOST = 0.3  # of a series; beyond it all is solved again
@@ -123,7 +124,7 @@ def mend[T](
             ends = np.array([errors[:SETTLE].max(), errors[-1]])
             if not (short := (ends > aim) & [first >= 0, last < count - 1]).any():
                 break
-        shares.append(np.clip(SAFETY * errors.max() / worst, LEAST, 1))
+        shares.append(np.clip(SAFETY * errors.max() / worst, LEAST if fine.space.mass else RIPPLE, 1))
         share = max(shares[-2:]) if LEAST * worst <= aim else 1  # a gross difference says little of the ordinary ones
         parts.append(part)
     evidence = abs((fine.row_evidence - coarse.row_evidence) @ left) / fine.problem.count**0.5
