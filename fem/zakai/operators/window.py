@@ -109,11 +109,12 @@ class Planes(Windows):
 
     def _around(self, cores: list[np.ndarray], factor: float) -> Window:
         """With `factor` times the nodes, and one more plane on each side."""
-        masks = [np.zeros_like(core) for core in cores]
-        for mask, core, line in zip(masks, cores, self._grid.lines):
-            planes = core.nonzero()[0]
-            reach = 1 + int(len(planes) * (factor ** (1 / len(cores)) - 1) / 2)
-            mask.put(planes[:, None] + np.arange(-reach, reach + 1), True, "wrap" if line.periodic else "clip")
+        masks = []
+        for core, line in zip(cores, self._grid.lines):
+            reach = 1 + int(core.sum() * (factor ** (1 / len(cores)) - 1) / 2)
+            padded = np.pad(core, reach, "wrap") if line.periodic else np.pad(core, reach)
+            counts = np.cumulative_sum(padded, include_initial=True)
+            masks.append(counts[2 * reach + 1 :] > counts[: len(core)])
         return Window(np.concatenate(masks), prod(int(mask.sum()) for mask in masks))
 
 
